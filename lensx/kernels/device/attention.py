@@ -1,0 +1,115 @@
+"""Flash attention over a prefix tree: each block of queries visits only the key blocks on its list."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lensx.kernels.device.tiles import LOG2E, LOW, capped
+from lensx.kernels.visibility import KEY_BLOCK, Visibility
+
+
+@triton.jit
+def _load(pointers, real, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    column = tl.arange(0, PADDED)[None, :]
+    return tl.load(pointers[:, None] + column, real[:, None] & (column < SIZE), 0.0)
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def attention_kernel(
+    query,
+    key,
+    value,
+    sinks,
+    out,
+    query_sequence,
+    query_position,
+    key_first,
+    key_stop,
+    key_position,
+    list_starts,
+    lists,
+    queries,
+    keys,
+    query_head_stride,
+    query_stride,
+    key_head_stride,
+    key_stride,
+    value_head_stride,
+    value_stride,
+    scale,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads per key head
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    head, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    i = block * QUERIES + tl.arange(0, QUERIES)
+    asked = i < queries
+    q = _load(query + head * query_head_stride + i.to(tl.int64) * query_stride, asked, SIZE, PADDED)
+    sequence = tl.load(query_sequence + i, asked, 0)[:, None]
+    position = tl.load(query_position + i, asked, 0)[:, None]
+    key += head // GROUP * key_head_stride
+    value += head // GROUP * value_head_stride
+
+    peak, mass = tl.full([QUERIES], LOW / 2, tl.float32), tl.zeros([QUERIES], tl.float32)
+    if sinks is not None:  # one more logit in the softmax, with no value
+        peak, mass = mass + tl.load(sinks + head).to(tl.float32) * LOG2E, mass + 1.0
+    total = tl.zeros([QUERIES, VALUE_PADDED], tl.float32)
+    for entry in range(tl.load(list_starts + block), tl.load(list_starts + block + 1)):
+        j = tl.load(lists + entry) * KEYS + tl.arange(0, KEYS)
+        held = j < keys
+        k = _load(key + j.to(tl.int64) * key_stride, held, SIZE, PADDED)
+        logits = capped(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP) * LOG2E
+        earlier = tl.load(key_position + j, held, 0)[None, :]
+        sees = (tl.load(key_first + j, held, 0)[None, :] <= sequence) & (earlier <= position)
+        sees &= sequence < tl.load(key_stop + j, held, 0)[None, :]
+        if WINDOW is not None:
+            sees &= earlier > position - WINDOW
+        logits = tl.where(sees, logits, LOW)
+
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        v = _load(value + j.to(tl.int64) * value_stride, held, VALUE_SIZE, VALUE_PADDED)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+
+    column = tl.arange(0, VALUE_PADDED)[None, :]
+    out += (i[:, None].to(tl.int64) * tl.num_programs(0) + head) * VALUE_SIZE + column
+    tl.store(out, total / tl.where(asked, mass, 1.0)[:, None], asked[:, None] & (column < VALUE_SIZE))
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visibility: Visibility,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
+    (heads, queries, size), value_size = query.shape, value.shape[2]
+    out = torch.empty(queries, heads, value_size, dtype=query.dtype, device=query.device)
+    attention_kernel[(heads, triton.cdiv(queries, visibility.query_block))](
+        *(query, key, value, sinks, out, *visibility.on(query.device), queries, key.shape[1]),
+        *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], scale),
+        WINDOW=window,
+        SOFTCAP=softcap,
+        GROUP=heads // len(key),
+        SIZE=size,
+        PADDED=max(triton.next_power_of_2(size), 16),
+        VALUE_SIZE=value_size,
+        VALUE_PADDED=max(triton.next_power_of_2(value_size), 16),
+        QUERIES=visibility.query_block,
+        KEYS=KEY_BLOCK,
+        num_warps=4,
+        num_stages=2 if size * query.element_size() <= 256 else 1,
+    )
+    return out

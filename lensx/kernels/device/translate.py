@@ -1,0 +1,41 @@
+"""Several layers' translators in one launch, summed in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lensx.kernels.head import Translators
+
+
+@triton.jit(do_not_specialize=["rows"])
+def translate_kernel(
+    states, weight, bias, out, rows, layer_stride, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr
+):
+    layer = tl.program_id(2).to(tl.int64)
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    state = states + layer * layer_stride + tl.minimum(row, rows - 1)[:, None] * HIDDEN
+    weight += (layer * HIDDEN + tl.minimum(column, HIDDEN - 1)[None, :]) * HIDDEN
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    for offset in range(0, HIDDEN, STEP):
+        step = offset + tl.arange(0, STEP)
+        left = tl.load(state + step[None, :], step[None, :] < HIDDEN, 0.0)
+        right = tl.load(weight + step[:, None], step[:, None] < HIDDEN, 0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    real = column[None, :] < HIDDEN
+    total += tl.load(state + column[None, :], real, 0.0).to(tl.float32)
+    total += tl.load(bias + layer * HIDDEN + column[None, :], real, 0.0)
+    tl.store(out + (layer * rows + row[:, None]) * HIDDEN + column[None, :], total, real & (row[:, None] < rows))
+
+
+def translate(states: Tensor, translators: Translators) -> Tensor:
+    """[layers, rows, hidden], whose rows are contiguous, to the same in float32."""
+    layers, rows, hidden = states.shape
+    out = torch.empty(states.shape, dtype=torch.float32, device=states.device)
+    block, step = (64, 16) if states.dtype == torch.float32 else (128, 64)
+    grid = (triton.cdiv(hidden, block), triton.cdiv(rows, block), layers)
+    translate_kernel[grid](
+        states, *translators, out, rows, states.stride(0), hidden, block, step, num_warps=8, num_stages=3
+    )
+    return out
