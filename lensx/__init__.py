@@ -1,3 +1,44 @@
 """See what every layer of a language model predicts, over millions of prompts."""
 
+import importlib
+from typing import Any
+
 __version__ = "0.1.0"
+
+# Imported on first use, so that `lensx --help` is instant and analyses never load torch.
+_EXPORTS = {
+    "LensxError": "errors.LensxError",
+    "load": "engine.model.load",
+    "load_lens": "engine.lens.load_lens",
+    "extract": "engine.extract.extract",
+    "estimate": "engine.extract.estimate",
+    "patch": "engine.extract.patch",
+    "frequencies": "engine.frequencies.frequencies",
+    "open": "store.reader.open_store",
+    "column": "store.tables.column",
+    "info": "store.health.info",
+    "verify": "store.health.verify",
+    "repair": "engine.job.repair",
+    "flip_rate": "analyses.frequency.flip_rate",
+    "frequency_onset": "analyses.frequency.frequency_onset",
+    "top_tokens": "analyses.frequency.top_tokens",
+    "mean_probability": "analyses.frequency.mean_probability",
+    "crossing": "analyses.depth.crossing",
+    "early_exit": "analyses.depth.early_exit",
+    "options": "analyses.tasks.options",
+    "patching": "analyses.tasks.patching",
+    "table": "analyses.results.table",
+    "plot": "analyses.figures.plot",
+}
+__all__ = [name for name in _EXPORTS if name != "open"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'lensx' has no attribute {name!r}")
+    module, _, attribute = _EXPORTS[name].rpartition(".")
+    return getattr(importlib.import_module(f"lensx.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return [*_EXPORTS, "__version__"]

@@ -37,7 +37,13 @@ def tree_attention(
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, sees: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sees: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     if softcap is None and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Standardise:
-    """A LayerNorm (`centre`) or an RMSNorm, less its gain and shift, which are folded into the head."""
+    """A LayerNorm (`centre`) or an RMSNorm, less its gain and shift, which the head holds."""
 
     centre: bool
     eps: float
@@ -23,9 +23,10 @@ class Standardise:
 
 @dataclass(frozen=True)
 class Head:
-    """Everything between a hidden state and its logits: `softcap(norm(state) @ weight.T + bias)`."""
+    """Everything between a hidden state and its logits: `softcap(norm(state) * gain @ weight.T + bias)`."""
 
     norm: Callable[[Tensor], Tensor]  # float32 in and out; only a `Standardise` is fused
+    gain: Tensor  # [width], float32
     weight: Tensor  # [vocab, width], in the dtype of the matmul's operands
     bias: Tensor  # [vocab], float32
     softcap: float | None = None
@@ -45,19 +46,23 @@ class Head:
     ) -> "Head":
         """The head that computes `softcap(scale * ((norm(state) * gain + shift) @ weight.T + bias))`.
 
-        With the gain on the weight's side, a standardised state cannot overflow fp16.
+        A 16-bit weight keeps its values. It then adds no rounding of its own, and bf16 values in fp16
+        operands draw less power, which an H100 turns into 5% more speed.
         """
-        weight = weight.detach().to(torch.float32, copy=True).mul_(scale)
-        bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().float() * scale
-        if softcap is None:
+        exact = weight.detach().float()
+        bias = exact.new_zeros(len(exact)) if bias is None else bias.detach().float()
+        if softcap is None and weight.dtype.itemsize > 2:
             # Softmax ignores what all logits share, and without it they lose fewer bits. A softcap does not.
-            weight -= weight.mean(0)
-            bias = bias - bias.mean()
+            weight = exact = exact - exact.mean(0)
         if shift is not None:
-            bias = bias + weight @ shift.float()
-        if gain is not None:
-            weight *= gain.float()
-        return cls(norm, weight.to(dtype), bias, softcap)
+            bias = bias + exact @ shift.float()
+        if softcap is None:
+            bias = bias - bias.mean()
+        gain = exact.new_ones(exact.shape[1]) if gain is None else gain.float()
+        return cls(norm, gain * scale, weight.detach().to(dtype), bias * scale, softcap)
+
+    def normalise(self, states: Tensor) -> Tensor:
+        return self.norm(states.float()) * self.gain
 
     def cap(self, logits: Tensor) -> Tensor:
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)

@@ -1,4 +1,4 @@
-"""Copies to a device that never make the host wait for it."""
+"""Copies to and from a device that never make the host wait for it."""
 
 import numpy as np
 import torch
@@ -10,3 +10,8 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """From a CUDA device, the copy is valid only once the stream has reached it."""
+    return tensor.contiguous().to("cpu", non_blocking=True) if tensor.is_cuda else tensor.cpu()

@@ -29,7 +29,7 @@ class TorchReader:
         return 32 * self.block_rows
 
     def normalise(self, states: Tensor, translators: Translators | None) -> Tensor:
-        return self.head.norm(translate(states, translators)).flatten(0, 1)
+        return self.head.normalise(translate(states, translators)).flatten(0, 1)
 
     def logits(self, states: Tensor) -> Tensor:
         """Normalised [rows, width] to [rows, vocab]. Callers keep to `block_rows` rows."""

@@ -20,7 +20,7 @@ MOST_KEYS = 8
 
 class TritonReader:
     def __init__(self, head: Head, tiling: Tiling | None = None) -> None:
-        self.norm, self.softcap = head.norm, head.softcap
+        self.head, self.softcap = head, head.softcap
         self.vocab, width = head.weight.shape
         self.tiles = math.ceil(self.vocab / TILE.value)
         padding = self.tiles * TILE.value - self.vocab
@@ -48,15 +48,17 @@ class TritonReader:
         width, dtype = self.weight.shape[1], self.weight.dtype
         if translators is not None:
             states = translate(states, translators)
-        if isinstance(self.norm, Standardise):
-            return standardise(states, self.norm, width, dtype)
-        states = self.norm(states.float()).flatten(0, 1)
+        if isinstance(self.head.norm, Standardise):
+            return standardise(states, self.head.norm, self.head.gain, width, dtype)
+        states = self.head.normalise(states).flatten(0, 1)
         return pad(states, (0, width - states.shape[1])).to(dtype)
 
     def read(self, states: Tensor, targets: Tensor, k: int) -> Reading:
         operands = (states, self.weight, self.bias)
         bars = target_logits(*operands, targets, self.softcap)
-        records, above = screen(*operands, bars, self.vocab, self.softcap, self.keys(k), self.tiling, self.programs)
+        records, above = screen(
+            *operands, bars, self.vocab, self.softcap, self.keys(k), self.tiling, self.programs
+        )
         return merge(*operands, targets, bars, above, records, self.vocab, self.softcap, k)
 
 

@@ -18,7 +18,6 @@ class Tiling:
     stages: int
     descriptors: bool = False
     group: int = 16  # row blocks that sweep the head together, and stay in L2 while they do
-    flatten: bool = False
 
     @classmethod
     def of(cls, architecture: int, dtype: torch.dtype) -> "Tiling":
@@ -48,10 +47,9 @@ def screen_kernel(
     STEP: tl.constexpr,
     GROUP: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ):
     blocks = tl.cdiv(rows, ROWS)
-    for job in tl.range(tl.program_id(0), blocks * tiles, tl.num_programs(0), flatten=FLATTEN):
+    for job in range(tl.program_id(0), blocks * tiles, tl.num_programs(0)):
         first = job // (GROUP * tiles) * GROUP
         group = tl.minimum(blocks - first, GROUP)
         block = first + job % (GROUP * tiles) % group
@@ -124,7 +122,6 @@ def screen(
         STEP=tiling.step,
         GROUP=tiling.group,
         DESCRIPTORS=tiling.descriptors,
-        FLATTEN=tiling.flatten,
         num_warps=8,
         num_stages=tiling.stages,
     )

@@ -10,7 +10,15 @@ from lensx.kernels.head import Translators
 
 @triton.jit(do_not_specialize=["rows"])
 def translate_kernel(
-    states, weight, bias, out, rows, layer_stride, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr
+    states,
+    weight,
+    bias,
+    out,
+    rows,
+    layer_stride,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ):
     layer = tl.program_id(2).to(tl.int64)
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -26,7 +34,9 @@ def translate_kernel(
     real = column[None, :] < HIDDEN
     total += tl.load(state + column[None, :], real, 0.0).to(tl.float32)
     total += tl.load(bias + layer * HIDDEN + column[None, :], real, 0.0)
-    tl.store(out + (layer * rows + row[:, None]) * HIDDEN + column[None, :], total, real & (row[:, None] < rows))
+    tl.store(
+        out + (layer * rows + row[:, None]) * HIDDEN + column[None, :], total, real & (row[:, None] < rows)
+    )
 
 
 def translate(states: Tensor, translators: Translators) -> Tensor:
