@@ -1,0 +1,1 @@
+"""Reading prompt files, and building them from corpora, fact tables and tasks."""

@@ -1,0 +1,22 @@
+"""Compares what a model said with an answer, ignoring case and punctuation."""
+
+import re
+import unicodedata
+
+_WORD = re.compile(r"[^\W_]+(?:['’.-][^\W_]+)*")
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def words(text: str) -> list[str]:
+    """In lower case and without punctuation: "U.S." is "us", and "Paris's" is "paris"."""
+    found = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [re.sub(r"['’]s$|['’.-]", "", word) for word in found]
+
+
+def states_answer(said: str, answer: str) -> bool:
+    """Whether `said` begins with the answer, or with as much of it as there was room for. "The" is optional."""
+    ours, theirs = (found[found[:1] == ["the"] :] for found in (words(said), words(answer)))
+    return bool(ours) and ours[: len(theirs)] == theirs[: len(ours)]
