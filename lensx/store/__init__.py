@@ -1,0 +1,1 @@
+"""The store: its schema, plan, writer and reader. Imports no torch."""

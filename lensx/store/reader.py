@@ -1,0 +1,158 @@
+"""Opens a store as a lazy dataset that fails on damage, where Zarr alone would read zeros."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+from dask.base import tokenize
+from zarr.storage import MemoryStore, StorePath, WrapperStore
+
+from lensx.console import log
+from lensx.errors import LensxError, first_line
+from lensx.store import schema
+from lensx.store.encoding import encode_group
+from lensx.store.folder import Folder, Stamp
+from lensx.store.ledger import PROMPTS_RECORD, commit_records, committed_units, read_record
+from lensx.store.plan import Plan, refuse_newer
+from lensx.store.writer import count_tokens, provenance
+
+RUNS = Path("runs")
+BLOCK_BYTES = 8 * 2**20  # what one Dask task reads of an array, where a unit holds less
+HASHED_AT_OPEN = 64 * 2**20  # bytes of tables; larger ones are checked when they are first read
+
+
+def newest_store() -> Path:
+    plans = list(RUNS.glob(f"*/{schema.PLAN}"))
+    if not plans:
+        raise LensxError(f"There is no store under {RUNS}/. Name one, or make one with `lensx extract`.")
+    store = max(plans, key=lambda plan: plan.stat().st_mtime_ns).parent.parent
+    log.info(f"Using the newest store, {store}")
+    return store
+
+
+def open_store(store: str | os.PathLike | None = None, *, partial: bool = False) -> xr.Dataset:
+    """A store as a lazy, labelled dataset. With no `store`, the newest under runs/.
+
+    With `partial`, a store that is still being built opens too, with the rows that are finished.
+    """
+    folder = Folder(store or newest_store())
+    plan = Plan.read(folder)
+    finished = folder.has(schema.GROUP)
+    units = list(plan.units) if finished else sorted(committed_units(folder))
+    if not finished and len(units) == len(plan.units) and folder.has(schema.MANIFEST) and not partial:
+        raise folder.damage(schema.GROUP, "is missing")
+    if not finished and not (partial and units):
+        done = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
+        fix = "Run the same `lensx extract` again to finish it" + ", or read those with --partial" * bool(
+            units
+        )
+        raise LensxError(f"{folder} is not finished: it has {done}. {fix}.")
+
+    if finished:
+        refuse_newer(folder, folder.read_json(schema.GROUP).get("attributes", {}).get("lensx_format", 0))
+        stamps = read_record(folder, schema.MANIFEST)
+    else:
+        stamps = commit_records(folder, [PROMPTS_RECORD, *map(schema.commit_file, units)])
+    _check(folder, stamps)
+    group = folder.read(schema.GROUP) if finished else encode_group(plan, {}, {})[schema.GROUP]
+    arrays = zarr.open_group(MemoryStore({schema.GROUP: _buffer(group)}), mode="r")
+
+    variables: dict[str, Any] = {}
+    for name in plan.arrays:
+        array = schema.ARRAYS[name]
+        if array.in_units or (finished and name != "layer"):
+            source = _Source(folder, name, arrays[name].metadata.to_dict())
+            variables[name] = (array.dims, _lazy(source, plan, units, stamps), {"long_name": array.meaning})
+    attributes = provenance(plan) | {"store": folder.url}
+    if not finished:
+        variables["token_count"] = ("vocab", count_tokens(folder, units, stamps, plan.sizes["vocab"]))
+        attributes["partial"] = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
+        log.info(f"{folder} is not finished: reading {attributes['partial']}.")
+    return xr.Dataset(variables, {"layer": np.arange(plan.sizes["layer"], dtype=np.int32)}, attributes)
+
+
+def require_array(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    if name not in dataset:
+        needs = schema.ARRAYS[name].needs
+        fix = f"Extract with {needs}." if needs else "Use a whole, finished store."
+        raise LensxError(f"This needs `{name}`, which the store lacks. {fix}")
+    return dataset[name]
+
+
+def _check(folder: Folder, stamps: Mapping[str, Stamp]) -> None:
+    sizes = folder.sizes()
+    for file, (size, _) in stamps.items():
+        if sizes.get(file) != size:
+            raise folder.damage(
+                file, f"has {sizes[file]:,} bytes of {size:,}" if file in sizes else "is missing"
+            )
+    tables = [file for file in stamps if file.endswith(".parquet")]
+    cheap = sum(sizes[file] for file in tables) < HASHED_AT_OPEN and (folder.local or len(tables) < 32)
+    for file in [schema.GROUP] * (schema.GROUP in stamps) + tables * cheap:
+        folder.read(file, stamps[file])
+
+
+def _buffer(content: bytes) -> Any:
+    return zarr.core.buffer.default_buffer_prototype().buffer.from_bytes(content)
+
+
+class _Strict(WrapperStore):
+    """Every chunk of a store is written, so one that is not there is an error, never the fill value."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        if not (content := await self._store.get(key, prototype, byte_range)):
+            raise FileNotFoundError(f"{key} is missing or cut short")
+        return content
+
+
+@dataclass
+class _Source:
+    """An array as Dask reads it."""
+
+    folder: Folder
+    name: str
+    metadata: dict[str, Any]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"folder": Folder(self.folder.url), "name": self.name, "metadata": self.metadata}
+
+    @functools.cached_property
+    def array(self) -> zarr.Array:
+        if self.folder.local:
+            store: Any = zarr.storage.LocalStore(self.folder.root, read_only=True)
+        else:
+            store = zarr.storage.FsspecStore.from_url(self.folder.url, read_only=True)
+        return zarr.Array.from_dict(StorePath(_Strict(store), self.name), self.metadata)
+
+    shape = property(lambda self: self.array.shape)
+    ndim = property(lambda self: self.array.ndim)
+    dtype = property(lambda self: np.dtype(object) if self.name == "token_text" else self.array.dtype)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        try:
+            return np.asarray(self.array[index], self.dtype)
+        except (FileNotFoundError, ValueError, RuntimeError) as error:
+            shard = (index[0].start or 0) // (self.array.shards or self.shape)[0]
+            problem = f"(or a shard just after it) cannot be read: {first_line(error)[:80]}"
+            raise self.folder.damage(f"{self.name}/c/{shard}", problem) from error
+
+
+def _lazy(source: _Source, plan: Plan, units: list[int], stamps: Mapping[str, Stamp]) -> da.Array:
+    array, whole = schema.ARRAYS[source.name], len(units) == len(plan.units)
+    chunks = list(array.chunk(plan.sizes, plan.unit_rows))
+    if array.dims[0] == "row" and not array.is_activation:
+        # Arrays share their blocks of rows, so that they line up with no rechunking.
+        fitting = BLOCK_BYTES // (4 * plan.sizes["layer"] * plan.unit_rows)
+        chunks[0] = plan.unit_rows * (max(fitting, 1) if whole else 1)
+    name = f"{source.name}-{tokenize(source.folder.url, plan.request, plan.lens, len(stamps))}"
+    meta = np.empty((0,) * source.ndim, source.dtype)
+    lazy = da.from_array(source, tuple(chunks), name=name, fancy=False, meta=meta)
+    step = array.shard(plan.sizes, plan.unit_rows)[0]
+    return lazy if whole else da.concatenate([lazy[unit * step : (unit + 1) * step] for unit in units])
