@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Batch:
     positions: np.ndarray  # like tokens
     rows: np.ndarray  # the wanted tokens, member after member, as indices into the flattened tokens
     visibility: Visibility | None  # None when stacked
+
+    def wanting(self, rows: np.ndarray) -> "Batch":
+        return replace(self, rows=rows)
+
+    def among(self, indices: np.ndarray) -> "Batch":
+        """For a batch made from `spans[indices]`: the same, with its members counted in `spans`."""
+        return replace(self, members=indices[self.members])
 
 
 def tree_batches(spans: Sequence[Span], budget: int, least_cost: int = 0) -> list[Batch]:

@@ -1,0 +1,31 @@
+"""Every token's text, so that a store can be read with no tokenizer."""
+
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def token_texts(tokenizer: Any, vocab: int) -> list[str]:
+    """As each reads in the middle of a text. Part of a character reads as its bytes, such as `\\xe2\\x80`."""
+    known = range(min(vocab, len(tokenizer)))
+    anchor = tokenizer("a", add_special_tokens=False).input_ids  # some tokenizers drop a text's first space
+    before, *joined = decode(tokenizer, [anchor, *([*anchor, token] for token in known)])
+    texts = [text.removeprefix(before) for text in joined]
+    for token, text in enumerate(texts):
+        if "\ufffd" in text:
+            piece = tokenizer.convert_ids_to_tokens(token)
+            spelled = all(character in _BYTE_OF for character in piece)
+            texts[token] = (
+                bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="backslashreplace")
+                if spelled
+                else piece
+            )
+    return [text or f"<unused {token}>" for token, text in enumerate(texts + [""] * (vocab - len(known)))]
+
+
+def decode(tokenizer: Any, sequences: list[list[int]]) -> list[str]:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):  # ten times faster on a whole vocabulary
+        return backend.decode_batch(sequences, skip_special_tokens=False)
+    return tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
