@@ -1,0 +1,3 @@
+from lensx.cli import main
+
+main(prog_name="lensx")

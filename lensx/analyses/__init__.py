@@ -1,0 +1,1 @@
+"""Store in, lazy table out; and figures. Imports no torch."""

@@ -1,0 +1,43 @@
+"""The `lensx` command. Commands parse, call the library and print; heavy imports wait until one runs."""
+
+import errno
+from typing import Any
+
+import click
+
+import lensx
+from lensx.cli import analyze, extract, stores
+from lensx.console import visible
+from lensx.errors import LensxError, first_line
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except LensxError as error:
+            raise click.ClickException(visible(str(error))) from error
+        except click.UsageError as error:
+            if type(error).__name__ != "NoArgsIsHelpError":
+                error.ctx = None  # one line, without the usage above it
+            raise
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise
+            fix = " Free some space, and run the same command again." * (
+                error.errno in (errno.ENOSPC, errno.EDQUOT)
+            )
+            raise click.ClickException(visible(f"{first_line(error)}.{fix}")) from error
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(lensx.__version__)
+def main() -> None:
+    """See what every layer of a language model predicts."""
+
+
+for _module in (extract, analyze, stores):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)

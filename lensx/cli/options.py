@@ -1,0 +1,66 @@
+"""Options that several commands share, each declared once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+POSITIVE = click.IntRange(min=1)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _found(context: click.Context, option: click.Parameter, paths: tuple[str, ...]) -> Any:
+    from lensx.prompts.files import find_files
+
+    return find_files(paths)  # now, so that a wrong path is refused before torch is imported
+
+
+def files(name: str, help: str) -> Decorator:
+    help = f"{help} A file, glob or URL; may be repeated."
+    return click.option(name, required=True, multiple=True, metavar="FILE", callback=_found, help=help)
+
+
+def output_format(*choices: str) -> Decorator:
+    return click.option(
+        "--format", "format_", type=click.Choice(choices), default=choices[0], show_default=True
+    )
+
+
+model_name = together(
+    click.option(
+        "--model", required=True, metavar="NAME", help="A hub id, a folder, or an alias such as gpt2."
+    ),
+    click.option("--revision", help="A branch, tag or commit of a hub model."),
+)
+placement = together(
+    click.option(
+        "--device", help="cpu, cuda, cuda:N, or auto to spread the model.  [default: cuda if there is one]"
+    ),
+    click.option(
+        "--dtype", help="float32, float16 or bfloat16.  [default: float32 on a CPU, 16 bits on a GPU]"
+    ),
+)
+model = together(model_name, placement)
+lens = click.option(
+    "--lens", default="auto", show_default=True, help="auto, logit, tuned, a folder, a file or a hub id."
+)
+text_column = click.option(
+    "--text-column", metavar="C", help="The column with the text.  [default: text or prompt]"
+)
+limit = click.option("--limit", type=POSITIVE, metavar="N", help="Take only the first N records.")
+seed = click.option("--seed", default=0, show_default=True, type=click.IntRange(min=0))
+chat = click.option(
+    "--chat", is_flag=True, help="Wrap each prompt as a user's message, in the model's template."
+)
+gpus = click.option("--gpus", type=POSITIVE, metavar="N", help="How many GPUs to use.  [default: all]")
+corpus = files("--corpus", "Texts.")
+plot = click.option("--plot", metavar="FILE", help="Also draw it: .png, .pdf or .svg.")
