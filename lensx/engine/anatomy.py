@@ -13,7 +13,8 @@ class Anatomy:
     head: nn.Module
     hidden: int
     vocab: int
-    down_projections: list[nn.Module]  # one per block; empty if any block has no single, dense MLP
+    down_projection: str  # its path within a block
+    neurons: int  # 0 unless every block has one dense MLP, all of one width
     last_mlp: nn.Module | None
     block_parameters: int
 
@@ -34,14 +35,15 @@ class Anatomy:
             )
         stack = max(stacks, key=_parameters)
         paths = [_down_projection(block, config.hidden_size) for block in stack]
-        downs = [block.get_submodule(path) for block, path in zip(stack, paths) if path]
+        widths = {_features(block.get_submodule(path))[0] for block, path in zip(stack, paths)}
         mlp_path = paths[-1].rpartition(".")[0]
         return cls(
             blocks=list(stack),
             head=head,
             hidden=config.hidden_size,
             vocab=getattr(head, "out_features", config.vocab_size),
-            down_projections=downs if all(paths) and len(set(map(_features, downs))) == 1 else [],
+            down_projection=paths[-1],
+            neurons=max(widths) if len(widths) == len(set(paths)) == 1 else 0,
             last_mlp=stack[-1].get_submodule(mlp_path) if mlp_path else None,
             block_parameters=_parameters(stack),
         )
@@ -49,10 +51,6 @@ class Anatomy:
     @property
     def layers(self) -> int:
         return len(self.blocks) + 1
-
-    @property
-    def neurons(self) -> int:
-        return _features(self.down_projections[0])[0] if self.down_projections else 0
 
 
 def _is_of_another_modality(model: nn.Module, stack: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from lensx.engine.anatomy import Anatomy
 from lensx.engine.attention import Cache, NotPackable, attending
@@ -57,20 +58,35 @@ def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
             vars(module)["forward"] = before
 
 
-class _Tap:
-    """Remembers a layer's input. Unlike a hook, it does not make every block compile anew."""
+class _Tap(nn.Module):
+    """Stands in for a layer and remembers its input. A hook would make every block compile anew."""
 
-    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
-        self.forward, self.seen = forward, None
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+        self.seen: list[Tensor] = []
 
-    def __call__(self, x: Tensor) -> Tensor:
-        self.seen = x  # type: ignore[assignment]
-        return self.forward(x)
+    def forward(self, x: Tensor) -> Tensor:
+        self.seen.append(x)
+        return self.layer(x)
+
+
+@contextlib.contextmanager
+def _tapped(block: nn.Module, path: str) -> Iterator[_Tap]:
+    tap = _Tap(block.get_submodule(path))
+    block.set_submodule(path, tap)
+    try:
+        yield tap
+    finally:
+        block.set_submodule(path, tap.layer)
 
 
 class Forward:
     def __init__(self, model: nn.Module, anatomy: Anatomy, device: torch.device) -> None:
         self.model, self.anatomy, self.device = model, anatomy, device
+        self._fast_linear = FastLinear()
+        # GPT-2 spells its GELU out in eight steps, which take a third of its pass. torch has it as one.
+        self._gelus = [m for m in model.modules() if isinstance(m, NewGELUActivation | FastGELUActivation)]
 
     @functools.cached_property
     def _compiled(self) -> list[Callable[..., Any]]:
@@ -90,7 +106,7 @@ class Forward:
         rows = upload(batch.rows.astype(np.int64), self.device)
         tokens = upload(batch.tokens.astype(np.int64), self.device) if tokens is None else tokens
         kept: dict[str, Tensor] = {}
-        taps = [_Tap(down.forward) for down in self.anatomy.down_projections] if mlp else []
+        taps: list[_Tap] = []
         # Of the last block's MLP, only the wanted rows are ever read.
         trimmed = batch.visibility is not None and self.anatomy.last_mlp and 2 * len(rows) < tokens.numel()
 
@@ -110,8 +126,7 @@ class Forward:
             visit(index, args[0] if args else kwargs["hidden_states"])
             output = forward(*args, **kwargs)
             if taps:
-                keep("mlp", len(blocks), index, taps[index].seen, not (last and trimmed))  # type: ignore[arg-type]
-                taps[index].seen = None
+                keep("mlp", len(blocks), index, taps[index].seen.pop(), not (last and trimmed))
             if last:
                 visit(index + 1, block_output(output))
                 raise _Done
@@ -124,14 +139,18 @@ class Forward:
             stack.enter_context(evaluating(self.model))
             for index, (block, forward) in enumerate(zip(blocks, forwards)):
                 stack.enter_context(_replaced(block, functools.partial(run_block, index, forward)))
-            for down, tap in zip(self.anatomy.down_projections, taps):
-                stack.enter_context(_replaced(down, tap))
+            for gelu in self._gelus:
+                stack.enter_context(_replaced(gelu, _gelu))
+            if mlp:
+                taps += [stack.enter_context(_tapped(block, self.anatomy.down_projection)) for block in blocks]
             if trimmed and (last_mlp := self.anatomy.last_mlp):
                 stack.enter_context(
                     _replaced(last_mlp, functools.partial(_only_rows, last_mlp.forward, rows))
                 )
-            if self.device.type == "cpu" and not compiled:
-                stack.enter_context(FastLinear())
+            if compiled:  # all of a process's models share one limit, of 8 by default
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            elif self.device.type == "cpu":
+                stack.enter_context(self._fast_linear)
             self._run(batch, tokens, cache)
         return States(kept["residual"], kept.get("mlp"))
 
@@ -151,6 +170,10 @@ class Forward:
             )
         if run.calls != len(self.anatomy.blocks):
             raise NotPackable("not every block attends through transformers' attention interface")
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return nn.functional.gelu(x, approximate="tanh")
 
 
 def _only_rows(

@@ -1,0 +1,57 @@
+"""Reading lenses, against the tuned-lens package."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import *
+
+import lensx
+from lensx import LensxError
+
+
+@pytest.mark.parametrize("given", ["object", "folder", "hub"])
+def test_a_tuned_lens(model, llama, tokenizer, given, monkeypatch):
+    lens = random_lens(llama)
+    lens.save("saved")
+    monkeypatch.setattr("lensx.engine.lens.hf_hub_download", lambda filename, **where: f"saved/{filename}")
+    store = lensx.extract(model, TEXTS[:4], positions="all", lens={"object": lens, "folder": "saved", "hub": "a/b"}[given])
+    assert_store_matches(store, np.concatenate(reference(llama, tokenizer(TEXTS[:4]).input_ids, lens)))
+    assert store.attrs["lens"] == "tuned"
+
+
+@pytest.mark.parametrize("changes", [{}, {"hidden_size": 16}, {"num_hidden_layers": 2}])
+def test_a_lens_for_another_model_is_refused(model, changes):
+    torch.manual_seed(1)
+    with pytest.raises(LensxError, match="made for another model"):
+        lensx.extract(model, TEXTS, lens=random_lens(tiny_model(**changes)))
+    assert not Path("runs").exists()
+
+
+def test_a_jacobian_lens_reads_block_outputs(model, llama, tokenizer):
+    jacobians = {block: torch.randn(32, 32) / 5 for block in (0, 1)}
+    torch.save({"J": jacobians, "source_layers": [0, 1], "d_model": 32}, "lens.pt")
+
+    class Jacobian(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unembed = torch.nn.Sequential(llama.model.norm, llama.lm_head)
+
+        def forward(self, state, layer):
+            return self.unembed(state @ jacobians[layer - 1].double().T if layer else state)
+
+    store = lensx.extract(model, TEXTS[:3], positions="all", lens="lens.pt")
+    assert_store_matches(store, np.concatenate(reference(llama, tokenizer(TEXTS[:3]).input_ids, Jacobian())))
+
+
+def test_a_lens_file_runs_no_code(model):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    torch.save({"J": Trap()}, "lens.pt")
+    with pytest.raises(LensxError, match="unpickles nothing else"):
+        lensx.extract(model, TEXTS, lens="lens.pt")
+    assert not Path("sprung").exists()
