@@ -28,6 +28,17 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """For a job that is only a step of another."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def human_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:

@@ -26,11 +26,17 @@ def make_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([f"{r['text']} {r['answer']}" for r in RECORDS] + [" A B C D Yes No"] * 9, trainer)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(
+        [f"{r['text']} {r['answer']}" for r in RECORDS] + [" A B C D Yes No"] * 9, trainer
+    )
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     template = "<s>User: {{ messages[0].content }}\nAssistant:"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
 
 
 def randomised(model):
@@ -46,15 +52,24 @@ def randomised(model):
 
 
 def tiny_model(kind="llama", **changes):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 256}
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+    }
     sizes |= {"intermediate_size": 80, "num_key_value_heads": 2} if kind == "llama" else {}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCAB, bos_token_id=0, eos_token_id=1, **sizes | changes)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCAB, bos_token_id=0, eos_token_id=1, **sizes | changes
+    )
     return randomised(transformers.AutoModelForCausalLM.from_config(config))
 
 
 def real_model(name):
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32
+        ), transformers.AutoTokenizer.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
 
@@ -73,11 +88,18 @@ def reference(model, sequences, lens=None):
     """Per sequence, run alone in float64: [tokens, layers, vocab] log-probabilities."""
     model = copy.deepcopy(model).double()
     lens = lens and copy.deepcopy(lens).double()
-    norm = next(getattr(model.base_model, n) for n in ("norm", "ln_f", "final_layer_norm") if hasattr(model.base_model, n))
+    norm = next(
+        getattr(model.base_model, n)
+        for n in ("norm", "ln_f", "final_layer_norm")
+        if hasattr(model.base_model, n)
+    )
     results = []
     for ids in sequences:
         output = model(torch.tensor([ids]), output_hidden_states=True)
-        early = [lens(h, i) if lens else model.get_output_embeddings()(norm(h)) for i, h in enumerate(output.hidden_states[:-1])]
+        early = [
+            lens(h, i) if lens else model.get_output_embeddings()(norm(h))
+            for i, h in enumerate(output.hidden_states[:-1])
+        ]
         results.append(torch.stack([*early, output.logits], 2)[0].log_softmax(-1).numpy())
     return results
 
@@ -93,9 +115,14 @@ def assert_store_matches(store, truth, tolerance=1e-3):
     close(store.top_logprob, -np.sort(np.partition(-truth, k, -1)[..., :k]))
     close(store.top_logprob, np.take_along_axis(truth, store.top_id.values, -1))
     close(store.entropy, -(np.exp(truth) * truth).sum(-1))
-    tracked = [(store.top_id[:, -1, 0], store["rank"], store.logprob), (store.target_id, store.target_rank, store.target_logprob)]
+    tracked = [
+        (store.top_id[:, -1, 0], store["rank"], store.logprob),
+        (store.target_id, store.target_rank, store.target_logprob),
+    ]
     for option in range(store.sizes.get("option", 0)):
-        tracked.append(tuple(store[f"option_{name}"].isel(option=option) for name in ("id", "rank", "logprob")))
+        tracked.append(
+            tuple(store[f"option_{name}"].isel(option=option) for name in ("id", "rank", "logprob"))
+        )
     for ids, rank, logprob in ((x.values for x in arrays) for arrays in tracked):
         given = ids >= 0
         assert (rank[~given] == -1).all() and np.isnan(logprob[~given]).all()

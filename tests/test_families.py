@@ -16,13 +16,23 @@ from lensx import LensxError
 
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim"], 32),
-    **dict.fromkeys(["intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "intermediate_size_mlp", "dff"], 48),
-    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16),
+    **dict.fromkeys(
+        ["intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "intermediate_size_mlp", "dff"], 48
+    ),
+    **dict.fromkeys(
+        ["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16
+    ),
     **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "n_layers"], 4),
     **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["num_experts_per_tok", "num_key_value_heads"], 2),
-    **{"head_dim": 8, "rotary_dim": 4, "vocab_size": VOCAB, "max_position_embeddings": 128, "sliding_window": 12},
+    **{
+        "head_dim": 8,
+        "rotary_dim": 4,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 128,
+        "sliding_window": 12,
+    },
     **{"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 1},
 }
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -32,8 +42,14 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
 
 PACKED = {
-    **{kind: {} for kind in "apertus arcee biogpt ernie4_5 gemma glm glm4 gpt2 gpt_bigcode gpt_neox helium llama".split()},
-    **{kind: {} for kind in "mistral mixtral nemotron olmo olmo2 olmoe opt persimmon phi phi3 qwen2 qwen3".split()},
+    **{
+        kind: {}
+        for kind in "apertus arcee biogpt ernie4_5 gemma glm glm4 gpt2 gpt_bigcode gpt_neox helium llama".split()
+    },
+    **{
+        kind: {}
+        for kind in "mistral mixtral nemotron olmo olmo2 olmoe opt persimmon phi phi3 qwen2 qwen3".split()
+    },
     **{kind: {} for kind in "qwen3_moe seed_oss smollm3 stablelm starcoder2 cohere".split()},
     **{kind: MIXED for kind in "cohere2 exaone4 gemma3_text gpt_oss olmo3".split()},
     "gemma2": {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 0.3},
@@ -75,8 +91,12 @@ def own_layers(model, ids, depth=4):
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth)
     states, put = [], [None]
     for block in blocks:
-        block.register_forward_pre_hook(lambda _, a, k: states.append((a[0] if a else k["hidden_states"]).clone()), with_kwargs=True)
-    blocks[-1].register_forward_hook(lambda _, a, out: put[0] if put[0] is None or torch.is_tensor(out) else (put[0], *out[1:]))
+        block.register_forward_pre_hook(
+            lambda _, a, k: states.append((a[0] if a else k["hidden_states"]).clone()), with_kwargs=True
+        )
+    blocks[-1].register_forward_hook(
+        lambda _, a, out: put[0] if put[0] is None or torch.is_tensor(out) else (put[0], *out[1:])
+    )
     final = model(torch.tensor([ids]), use_cache=False).logits
     early = [model(torch.tensor([ids]), use_cache=False).logits for put[0] in states[:depth]]
     return torch.stack([*early, final], 2)[0].double().log_softmax(-1).numpy()
@@ -91,14 +111,18 @@ def check(module, tokenizer):
 
 @pytest.mark.parametrize("family", [*PACKED, *UNPACKED, *EITHER])
 def test_family(family, tokenizer):
-    model = check(build(small_config(family.split("/")[0], **(PACKED | UNPACKED | EITHER)[family])), tokenizer)
+    model = check(
+        build(small_config(family.split("/")[0], **(PACKED | UNPACKED | EITHER)[family])), tokenizer
+    )
     assert family in EITHER or model.runner.packed == (family in PACKED), model.runner.unpacked_because
 
 
 def test_a_text_model_inside_a_multimodal_one(tokenizer):
     vision = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
     text = small_config("gemma3_text", **MIXED).to_dict()
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
     check(build(config), tokenizer)
 
 
@@ -128,8 +152,16 @@ def test_activations_beyond_fp16(tokenizer):
 def test_offloaded_weights(tokenizer, tmp_path):
     module = build(small_config("llama"))
     module.save_pretrained(tmp_path / "saved")
-    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers": "disk", "model.norm": "disk", "lm_head": "disk"}
-    offloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", device_map=places, offload_folder="offload")
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.rotary_emb": "cpu",
+        "model.layers": "disk",
+        "model.norm": "disk",
+        "lm_head": "disk",
+    }
+    offloaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "saved", device_map=places, offload_folder="offload"
+    )
     truth = np.concatenate([own_layers(module, ids) for ids in tokenizer(PROMPTS).input_ids])
     assert_store_matches(lensx.extract(offloaded, PROMPTS, tokenizer=tokenizer, positions="all"), truth, 2e-3)
 

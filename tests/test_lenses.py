@@ -17,7 +17,9 @@ def test_a_tuned_lens(model, llama, tokenizer, given, monkeypatch):
     lens = random_lens(llama)
     lens.save("saved")
     monkeypatch.setattr("lensx.engine.lens.hf_hub_download", lambda filename, **where: f"saved/{filename}")
-    store = lensx.extract(model, TEXTS[:4], positions="all", lens={"object": lens, "folder": "saved", "hub": "a/b"}[given])
+    store = lensx.extract(
+        model, TEXTS[:4], positions="all", lens={"object": lens, "folder": "saved", "hub": "a/b"}[given]
+    )
     assert_store_matches(store, np.concatenate(reference(llama, tokenizer(TEXTS[:4]).input_ids, lens)))
     assert store.attrs["lens"] == "tuned"
 

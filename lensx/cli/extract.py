@@ -73,6 +73,7 @@ def patch(**given: Any) -> None:
 @click.option("--out", required=True, metavar="FILE", help="Where to write the table, as JSON.")
 def frequencies(**given: Any) -> None:
     """Count a corpus's tokens, for the frequency buckets."""
+    options.refuse_overwriting(given["corpus"], given["out"])
     counts = lensx.frequencies(**given, device="cpu")
     log.info(f"Wrote {given['out']}: {counts.sum():,} tokens, {(counts > 0).sum():,} of them distinct.")
 

@@ -1,9 +1,12 @@
 """Options that several commands share, each declared once."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+
+from lensx.errors import LensxError
 
 Decorator = Callable[[Any], Any]
 POSITIVE = click.IntRange(min=1)
@@ -27,6 +30,11 @@ def _found(context: click.Context, option: click.Parameter, paths: tuple[str, ..
 def files(name: str, help: str) -> Decorator:
     help = f"{help} A file, glob or URL; may be repeated."
     return click.option(name, required=True, multiple=True, metavar="FILE", callback=_found, help=help)
+
+
+def refuse_overwriting(inputs: Sequence[Any], out: str) -> None:
+    if any(os.path.realpath(file.path) == os.path.realpath(out) for file in inputs):
+        raise LensxError(f"{out} is also an input, and would be lost. Choose another --out.")
 
 
 def output_format(*choices: str) -> Decorator:

@@ -142,7 +142,9 @@ class Forward:
             for gelu in self._gelus:
                 stack.enter_context(_replaced(gelu, _gelu))
             if mlp:
-                taps += [stack.enter_context(_tapped(block, self.anatomy.down_projection)) for block in blocks]
+                taps += [
+                    stack.enter_context(_tapped(block, self.anatomy.down_projection)) for block in blocks
+                ]
             if trimmed and (last_mlp := self.anatomy.last_mlp):
                 stack.enter_context(
                     _replaced(last_mlp, functools.partial(_only_rows, last_mlp.forward, rows))

@@ -46,7 +46,7 @@ class Model:
             raise LensxError(f"{self.name} has no tokenizer files. Save the tokenizer there too.")
         self.name = self.name or type(model).__name__
         self._asked_to_spread = device == "auto"
-        self.device = _choose_device(None if self._asked_to_spread else device, self.given)
+        self.device = choose_device(None if self._asked_to_spread else device, self.given)
         self.dtype = self._choose_dtype(dtype)
 
     def _choose_dtype(self, dtype: str | torch.dtype | None) -> torch.dtype:
@@ -191,7 +191,7 @@ def checksum(tensors: Iterable[Any]) -> str:
     return sha256.hexdigest()
 
 
-def _choose_device(device: str | torch.device | None, given: Any) -> torch.device:
+def choose_device(device: str | torch.device | None, given: Any = None) -> torch.device:
     if device is None:
         device = given.device if given is not None else "cuda" if torch.cuda.is_available() else "cpu"
     try:

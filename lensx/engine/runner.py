@@ -14,7 +14,7 @@ from lensx.engine.packing import Batch, Span, stacked_batches, tree_batches
 from lensx.engine.probe import check_readout, probe_spans, rope_follows_length, why_not_packed
 from lensx.engine.unembedding import derive_head
 from lensx.errors import LensxError, first_line
-from lensx.kernels.readout import reader_for, runs_triton
+from lensx.kernels.readout import operand_dtype, reader_for, runs_triton
 
 
 class Runner:
@@ -23,7 +23,7 @@ class Runner:
         self.anatomy = Anatomy.of(module)
         self.forward = Forward(module, self.anatomy, device)
         spans = probe_spans(self.anatomy.vocab)
-        operands = torch.float16 if runs_triton(device) and self.dtype != torch.float32 else torch.float32
+        operands = operand_dtype(device, self.dtype)
         with self.on_device(), evaluating(module):
             try:
                 self.head = derive_head(

@@ -26,7 +26,9 @@ def _suits_onednn(weight: Tensor, input: Tensor | None = None) -> bool:
 
 def prepack(weight: Tensor) -> Tensor:
     """A copy of a weight that `linear` will use many times, in the layout that suits it best."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if _suits_onednn(weight) else weight
+    return (
+        torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if _suits_onednn(weight) else weight
+    )
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,7 +46,9 @@ class FastLinear(TorchFunctionMode):
         self._prepacked = WeakTensorKeyDictionary()
         self._room = PREPACKED_BYTES
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         if func is torch.nn.functional.linear and not kwargs and _suits_onednn(args[1], args[0]):
             return self._linear(args[0], self._runs(args[1], args[1]), *args[2:])
         if func is torch.addmm and not kwargs and args[0].ndim == 1 and _suits_onednn(args[2], args[1]):

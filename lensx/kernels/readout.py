@@ -33,6 +33,11 @@ def runs_triton(device: torch.device) -> bool:
     )
 
 
+def operand_dtype(device: torch.device, states: torch.dtype) -> torch.dtype:
+    """Of the matmul with the head. fp16 has three more bits than bf16, and normalised states need no range."""
+    return torch.float16 if runs_triton(device) and states != torch.float32 else torch.float32
+
+
 def reader_for(head: Head) -> Reader:
     if not runs_triton(head.weight.device):
         return TorchReader(head)

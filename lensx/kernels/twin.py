@@ -8,8 +8,9 @@ from torch import Tensor
 from lensx.kernels.head import Head, Reading, Translators
 from lensx.kernels.linear import linear, prepack
 
-# Just under 32 MiB of logits. Above that, malloc maps fresh pages for every block, a quarter slower.
-BLOCK_LOGITS = 8_000_000
+# Blocks and their scratch stay small enough for malloc to reuse: fresh pages for each take a third longer.
+BLOCK_LOGITS = 5_000_000
+PARTS = 3  # in which a block is reduced
 
 
 def translate(states: Tensor, translators: Translators | None) -> Tensor:
@@ -37,8 +38,12 @@ class TorchReader:
 
     def read(self, states: Tensor, targets: Tensor, k: int) -> Reading:
         blocks = zip(states.split(self.block_rows), targets.split(self.block_rows))
-        readings = [_reduce(self.logits(block), wanted, k) for block, wanted in blocks]
+        readings = [reading for block, wanted in blocks for reading in self._read_block(block, wanted, k)]
         return Reading(*map(torch.cat, zip(*readings)))
+
+    def _read_block(self, states: Tensor, targets: Tensor, k: int) -> list[Reading]:
+        parts = zip(self.logits(states).tensor_split(PARTS), targets.tensor_split(PARTS))
+        return [_reduce(logits, wanted, k) for logits, wanted in parts if len(wanted)]
 
 
 def _reduce(logits: Tensor, targets: Tensor, k: int) -> Reading:

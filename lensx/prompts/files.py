@@ -14,7 +14,7 @@ from fsspec.core import get_compression, has_magic
 from lensx.errors import LensxError, first_line
 from lensx.paths import filesystem
 
-Paths = str | os.PathLike | Sequence[str | os.PathLike]
+Paths = str | os.PathLike | Sequence["str | os.PathLike | File"]
 
 LONGEST_RECORD = 32_000_000  # characters
 TOO_LONG = f"is longer than the limit of {LONGEST_RECORD:,} characters. Split it into several records."
@@ -74,8 +74,11 @@ def is_unicode(text: str) -> bool:
 def find_files(paths: Paths) -> list[File]:
     """The files that paths, globs or URLs name, in the order given; each glob's in sorted order."""
     files = []
-    for given in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        fs, path = filesystem(given)
+    for item in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        if isinstance(item, File):
+            files.append(item)
+            continue
+        fs, path = filesystem(given := os.fspath(item))
         if fs.isfile(path):
             files.append(File(fs, path, given))
         elif has_magic(path) and (matches := sorted(filter(fs.isfile, fs.glob(path)))):

@@ -52,9 +52,7 @@ class Prompts:
             raise LensxError("Give the prompts as a list of texts or of records, not as one dictionary.")
         else:
             self.items = list(itertools.islice(source, None if isinstance(source, list | tuple) else limit))
-            if self.items and all(isinstance(item, File) for item in self.items):
-                self.files, self.items = self.items, []
-            elif self.items and all(isinstance(item, os.PathLike) for item in self.items):
+            if all(isinstance(item, os.PathLike | File) for item in self.items):
                 self.files, self.items = find_files(self.items), []
 
     @property

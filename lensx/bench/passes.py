@@ -1,0 +1,229 @@
+"""Whole jobs: the real `lensx.extract`, tokenising and writing included, beside its peers."""
+
+import copy
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import lensx
+from lensx.bench import peers
+from lensx.bench.readout import agreement
+from lensx.bench.shapes import random_model
+from lensx.bench.timing import timed
+from lensx.engine.tokens import context_length
+
+Row = dict[str, Any]
+Records = Sequence[dict[str, Any]]
+GENERATED = 8
+
+
+class Passes:
+    """One shape's model and lens. Each case is a method that yields a row per tool."""
+
+    def __init__(
+        self,
+        shape: str,
+        tokenizer: Any,
+        texts: Records,
+        questions: Records,
+        device: torch.device,
+        dtype: torch.dtype,
+        seconds: float,
+    ) -> None:
+        self.shape, self.tokenizer, self.device, self.seconds = shape, tokenizer, device, seconds
+        self.module = random_model(shape, device, dtype)
+        room = context_length(self.module.config) - GENERATED
+        self.texts, self.questions = (
+            [r for r, ids in zip(rs, self._ids(rs)) if len(ids) <= room] for rs in (texts, questions)
+        )
+        self.tuned = peers.random_tuned_lens(self.module)
+        self.loading = timed(
+            lambda: (self.model, self.lens.translators(self.model), self.lens.identity), device
+        ).seconds
+        self.gpu = device.type == "cuda"
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return lensx.load(self.module, tokenizer=self.tokenizer)
+
+    @functools.cached_property
+    def lens(self) -> Any:
+        return lensx.load_lens(self.tuned or "logit", self.model)
+
+    @functools.cached_property
+    def _bridge(self) -> Any:
+        return peers.transformer_lens_pass(self.module, self.tokenizer)
+
+    def _ids(self, records: Records) -> list[list[int]]:
+        return self.tokenizer([record["text"] for record in records], verbose=False).input_ids
+
+    def _row(self, case: str, tool: str, work: Callable[[Records], Any], records: Records, trial: int) -> Row:
+        """A first run on `trial` records compiles and warms up. A second sizes the timed one to `seconds`."""
+        first, second = (timed(lambda: work(records[:trial]), self.device).seconds for _ in range(2))
+        chosen = records[: max(int(trial * self.seconds / second), trial)]
+        timing = timed(lambda: work(chosen), self.device)
+        row = {
+            "shape": self.shape,
+            "case": case,
+            "tool": tool,
+            "rate": sum(map(len, self._ids(chosen))) / timing.seconds,
+        }
+        startup = max(first - second, 0) + self.loading * tool.startswith("lensx")
+        return row | {
+            "unit": "tokens/s",
+            "peak_bytes": timing.peak_bytes,
+            "startup_seconds": startup,
+            "prompts": len(chosen),
+        }
+
+    def _ours(
+        self, case: str, records: Records, trial: int, job: Any = None, tool: str = "lensx", **options: Any
+    ) -> Row:
+        # Beside the working directory, as /tmp may be memory and flatter the writing.
+        with tempfile.TemporaryDirectory(prefix=".lensx-bench-", dir=".") as scratch:
+            outs = (f"{scratch}/{number}" for number in itertools.count())
+            options = {"lens": self.lens, "compile": self.gpu} | options
+
+            def work(chosen: Records) -> None:
+                self.stored = (job or lensx.extract)(self.model, chosen, out=next(outs), **options).attrs[
+                    "store"
+                ]
+
+            row = self._row(case, tool, work, records, trial)
+            self.written = lensx.info(self.stored)["disk_bytes"] / sum(
+                map(len, self._ids(records[: row["prompts"]]))
+            )
+            return row
+
+    def _best(
+        self,
+        case: str,
+        tool: str,
+        work: Callable[[Records, int], Any],
+        records: Records,
+        trial: int,
+        budgets: Sequence[int],
+    ) -> Row:
+        rows = [
+            self._row(case, tool, lambda chosen, b=budget: work(chosen, b), records, trial)
+            for budget in budgets
+        ]  # type: ignore[misc]
+        return max(rows, key=lambda row: row["rate"])
+
+    def _lenses(
+        self, case: str, records: Records, every: bool, trial: int, alone: bool = True
+    ) -> Iterator[Row]:
+        budgets = ((4096, 8192) if every else (8192, 16384)) if self.gpu else (1024 if every else 2048,)
+
+        def tuned(chosen: Records, budget: int) -> None:
+            peers.tuned_lens_pass(self.module, self.tuned, self._ids(chosen), every, budget)
+
+        if self.tuned:
+            yield self._best(case, "tuned-lens", tuned, records, trial, budgets)
+        if self.tuned and alone:
+            yield self._best(case, "one at a time", tuned, records[:64], 2, [1])
+        if self._bridge and alone:
+            yield self._best(
+                case,
+                "TransformerLens",
+                lambda c, b: self._bridge(self._ids(c), every, b),
+                records,
+                trial,
+                budgets[:1],
+            )
+
+    def last(self) -> Iterator[Row]:
+        trial = 512 if self.gpu else 32
+        yield from self._lenses("last", self.texts, False, trial)
+        if self.gpu:
+            yield self._ours("last", self.texts, trial, tool="lensx, not compiled", compile=False)
+        yield self._ours("last", self.texts, trial)
+
+    def all(self) -> Iterator[Row]:
+        yield from self._lenses("all", self.texts, True, 64 if self.gpu else 4)
+        yield self._ours("all", self.texts, 128 if self.gpu else 4, positions="all")
+
+    def few_shot(self) -> Iterator[Row]:
+        yield from self._lenses("few-shot", self.questions, False, 64 if self.gpu else 8, alone=False)
+        yield self._ours("few-shot", self.questions, 256 if self.gpu else 32)
+
+    def save(self) -> Iterator[Row]:
+        ours = self._ours("save", self.texts, 512 if self.gpu else 32, save="residual,mlp")
+        with tempfile.TemporaryFile(dir=".") as file:
+            content = os.urandom(2**24) * 16
+
+            def write() -> None:
+                for _ in range(4 if self.gpu else 1):
+                    file.write(content)
+                os.fsync(file.fileno())
+
+            speed = 1 / timed(write, torch.device("cpu")).seconds * file.tell()
+        yield {
+            "shape": self.shape,
+            "case": "save",
+            "tool": "disk's limit",
+            "rate": speed / self.written,
+            "unit": "tokens/s",
+        }
+        yield ours
+
+    def long(self) -> Iterator[Row]:
+        length = min(context_length(self.module.config), 8192 if self.gpu else 1024)
+        texts = [record["text"] for record in self.texts]
+        records = [
+            {"text": " ".join(itertools.islice(itertools.cycle(texts), 997 * i, 997 * i + length // 8))}
+            for i in range(8)
+        ]
+        for record, ids in zip(records, self._ids(records)):
+            record["text"] = self.tokenizer.decode(ids[: length - 1])
+        yield self._ours(f"all, {length:,} tokens", records, 1, positions="all", truncate=True)
+
+    def generate(self) -> Iterator[Row]:
+        def theirs(chosen: Records, budget: int) -> None:
+            peers.transformers_generate(self.module, self._ids(chosen), GENERATED, budget)
+
+        case, trial = f"generate {GENERATED}", 512 if self.gpu else 32
+        yield self._best(
+            case, "transformers", theirs, self.texts, trial, (16384, 49152) if self.gpu else (2048, 4096)
+        )
+        yield self._ours(case, self.texts, trial, generate=GENERATED)
+
+    def patch(self) -> Iterator[Row]:
+        sources = self.questions[::-1]
+
+        def theirs(chosen: Records) -> None:
+            for source, target in zip(self._ids(sources[: len(chosen)]), self._ids(chosen)):
+                peers.patch_by_hooks(self.module, self.model.anatomy.blocks, source, target)
+
+        yield self._row("patch", "hook per layer", theirs, self.questions, 1)
+        job = lambda model, chosen, **options: lensx.patch(model, sources, chosen, **options)  # noqa: E731
+        yield self._ours("patch", self.questions, 128 if self.gpu else 8, job)
+
+    @torch.no_grad()
+    def accuracy(self) -> Iterator[Row]:
+        """Translator, norm and head against float64, on the same states at the middle layer."""
+        if not self.tuned:
+            return
+        layer = len(self.tuned) // 2
+        with tempfile.TemporaryDirectory() as out:
+            store = lensx.extract(
+                self.model, self.texts[:4], out, lens=self.lens, positions="all", save="residual"
+            )
+            store = store.isel(layer=layer).compute()
+        states = torch.tensor(store["residual"].values, device=self.device)
+        exact = [copy.deepcopy(part).double() for part in (self.tuned[layer], self.tuned.unembed)]
+        truth = exact[1](states.double() + exact[0](states.double())).log_softmax(1)
+        theirs = self.tuned(states.to(self.module.dtype), layer).log_softmax(1).topk(10)
+        ours = (torch.tensor(store[name].values) for name in ("top_id", "top_logprob"))
+        for tool, (top_id, top_logprob) in {"tuned-lens": theirs[::-1], "lensx": ours}.items():
+            yield {
+                "shape": self.shape,
+                "case": "accuracy",
+                "tool": tool,
+                **agreement(top_id, top_logprob, truth),
+            }
