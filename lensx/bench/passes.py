@@ -118,7 +118,7 @@ class Passes:
     def _lenses(
         self, case: str, records: Records, every: bool, trial: int, alone: bool = True
     ) -> Iterator[Row]:
-        budgets = ((4096, 8192) if every else (8192, 16384)) if self.gpu else (1024 if every else 2048,)
+        budgets = ((4096, 8192) if every else (8192, 16384)) if self.gpu else (256, 1024)
 
         def tuned(chosen: Records, budget: int) -> None:
             peers.tuned_lens_pass(self.module, self.tuned, self._ids(chosen), every, budget)
@@ -189,7 +189,7 @@ class Passes:
 
         case, trial = f"generate {GENERATED}", 512 if self.gpu else 32
         yield self._best(
-            case, "transformers", theirs, self.texts, trial, (16384, 49152) if self.gpu else (2048, 4096)
+            case, "transformers", theirs, self.texts, trial, (16384, 49152) if self.gpu else (1024, 4096)
         )
         yield self._ours(case, self.texts, trial, generate=GENERATED)
 

@@ -89,7 +89,9 @@ def _compare(rows: list[dict[str, Any]]) -> None:
 
 def _machine(device: torch.device) -> dict[str, str]:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    installed = {dist.name.replace("_", "-"): dist.version for dist in [*importlib.metadata.distributions()][::-1]}
+    installed = {
+        dist.name.replace("_", "-"): dist.version for dist in [*importlib.metadata.distributions()][::-1]
+    }
     packages = ("lensx", "torch", "triton", "transformers", "tuned-lens", "transformer-lens")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return {"device": hardware, **{name: installed[name] for name in packages if name in installed}}

@@ -47,7 +47,7 @@ class Result:
             elif name == "probability_moments":
                 unit.arrays[name][0] += values.numpy()
             else:
-                unit.arrays[name][self.rows] = values.numpy()
+                unit.arrays[name][self.rows] = values.numpy().view(unit.arrays[name].dtype)
         return int(unit.owns(self.rows).sum())
 
 
@@ -85,14 +85,15 @@ class Computer:
     def _read_once(self, unit: Unit, batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
         """Leaves out a neighbouring unit's rows, and reads a row that prompts share only once."""
         tokens, rows = batch.rows[unit.owns(rows)], rows[unit.owns(rows)]
-        keys = np.column_stack([tokens, unit.targets[rows]])
-        _, first, inverse = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        _, first, inverse = np.unique(tokens, return_index=True, return_inverse=True)
+        for target in unit.targets[rows].T if len(first) < len(rows) else ():
+            _, first, inverse = np.unique(inverse << 32 | target + 1, return_index=True, return_inverse=True)
         if len(first) == len(rows) or "mean-probability" in self.settings.save:
             return rows, self._read(unit, self.runner.states(batch.wanting(tokens), **self._options), rows)
         values = self._read(
             unit, self.runner.states(batch.wanting(tokens[first]), **self._options), rows[first]
         )
-        spread = self._upload(inverse.ravel())
+        spread = self._upload(inverse)
         return rows, {name: value[spread] for name, value in values.items()}
 
     def _generate(self, unit: Unit, batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
@@ -135,7 +136,8 @@ class Computer:
                 values[f"option_{name}"] = of_targets[..., -options:]
         for name, saved in states._asdict().items():
             if name in self.settings.save:
-                values[name] = saved.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
+                bits = saved.dtype == torch.bfloat16
+                values[name] = (saved.view(torch.int16) if bits else saved).transpose(0, 1)
         if "mean-probability" in self.settings.save:
             prompt = unit.arrays["prompt"][rows]
             owned = self._upload(unit.owns(rows))

@@ -15,7 +15,7 @@ from lensx.engine import job
 from lensx.engine.lens import Lens, load_lens
 from lensx.engine.memory import bytes_per_token, resident_bytes
 from lensx.engine.model import Model, as_model
-from lensx.engine.pipeline import UNITS_BEING_WRITTEN, batch_tokens
+from lensx.engine.pipeline import UNITS_BEING_WRITTEN, batch_tokens, prompt_interpreter
 from lensx.engine.planning import Planned, make_plan
 from lensx.engine.settings import Settings
 from lensx.engine.workers import Worker
@@ -30,6 +30,7 @@ from lensx.store.reader import RUNS, open_store
 from lensx.store.writer import adopt_plan, existing_plan, write_prompts
 
 
+@prompt_interpreter()
 def extract(
     model: Any,
     prompts: Any,

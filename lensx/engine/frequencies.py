@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lensx.engine.model import as_model
+from lensx.engine.vocabulary import encode
 from lensx.errors import LensxError
 from lensx.paths import replacing
 from lensx.prompts.records import in_chunks, read_corpus
@@ -16,9 +17,7 @@ from lensx.prompts.records import in_chunks, read_corpus
 def corpus_tokens(tokenizer: Any, texts: Iterable[str]) -> Iterator[list[int]]:
     """Each text's tokens, with no special ones added."""
     for chunk in in_chunks(texts, 256):
-        yield from tokenizer(
-            chunk, add_special_tokens=False, return_attention_mask=False, verbose=False
-        ).input_ids
+        yield from encode(tokenizer, chunk, special=False)
 
 
 def frequencies(

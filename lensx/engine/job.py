@@ -14,14 +14,14 @@ from typing import Any
 from lensx.console import log, progress
 from lensx.engine.lens import Lens, load_lens
 from lensx.engine.model import Model, as_model
-from lensx.engine.pipeline import run_units
+from lensx.engine.pipeline import prompt_interpreter, run_units
 from lensx.engine.workers import Worker, launched
 from lensx.errors import LensxError
 from lensx.store.folder import Folder
 from lensx.store.health import reopen, verify
 from lensx.store.ledger import PROMPTS_RECORD, committed_units
 from lensx.store.plan import Plan
-from lensx.store.writer import finish
+from lensx.store.writer import closing_files, finish
 
 POLL_SECONDS = 2
 
@@ -41,7 +41,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
     mine = [unit for unit in worker.share(plan.units) if unit not in done]
     rows = _rows(plan, done)
     with progress(plan.rows, "rows", rows) as show, ThreadPoolExecutor(1) as aside:
-        texts = aside.submit(lambda: model.token_texts)
+        closing = aside.submit(lambda: closing_files(plan, model.token_texts))
         polled = time.monotonic()
 
         def on_rows(count: int) -> None:
@@ -58,7 +58,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
             folder,
             plan,
             show,
-            lambda: not finish(folder, plan, texts.result(), model.tokenizer.all_special_ids),
+            lambda: not finish(folder, plan, closing.result(), model.tokenizer.all_special_ids),
         )
 
 
@@ -122,6 +122,7 @@ def repair(store: str | os.PathLike, *, model: Any = None, lens: Any = None) -> 
     return damaged
 
 
+@prompt_interpreter()
 def _work_on(store: str, compile: bool | None) -> None:
     folder, worker = Folder(store), Worker.this_process()
     plan = Plan.read(folder)

@@ -1,8 +1,11 @@
 """Works through a store's missing units. Tokenising, computing and writing each have a thread."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lensx.engine.compute import Computer, Result
@@ -26,6 +29,24 @@ UNITS_BEING_WRITTEN = 3
 
 def batch_tokens(model: Model, plan: Plan, settings: Settings) -> int:
     return token_budget(model, plan.rows / plan.tokens, "mlp" in settings.save, settings.generate > 0)
+
+
+@contextlib.contextmanager
+def prompt_interpreter() -> Iterator[None]:
+    """Keeps Python from stalling the thread that feeds the device, and then puts its settings back.
+
+    That thread needs the interpreter after every launch, and by default waits 5 ms for it each time. And a full
+    garbage collection walks all of torch and transformers, unless they are frozen.
+    """
+    interval, frozen = sys.getswitchinterval(), gc.get_freeze_count()
+    sys.setswitchinterval(1e-4)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        if not frozen:
+            gc.unfreeze()
 
 
 def run_units(

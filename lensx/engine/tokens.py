@@ -7,6 +7,7 @@ import numpy as np
 
 from lensx.engine.model import Model
 from lensx.engine.packing import common_prefix
+from lensx.engine.vocabulary import encode
 from lensx.errors import LensxError
 from lensx.prompts.records import Record
 
@@ -66,10 +67,7 @@ class Encoder:
         )  # special tokens added in front
 
     def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if not texts:
-            return []
-        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-        encoded = self.tokenizer(list(texts), add_special_tokens=not self.chat, **options).input_ids
+        encoded = encode(self.tokenizer, texts, special=not self.chat)
         # A template writes its own BOS, and so may a user: it is not added a second time.
         doubled = [self.tokenizer.bos_token_id] * 2 if self.leading and not self.chat else None
         return [np.array(ids[ids[:2] == doubled :], np.int32) for ids in encoded]

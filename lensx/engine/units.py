@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from lensx.engine.model import Model
 from lensx.engine.packing import Batch, Span
@@ -13,9 +14,13 @@ from lensx.engine.tokens import Encoded, Encoder
 from lensx.engine.vocabulary import decode
 from lensx.prompts.pairs import source_of
 from lensx.prompts.records import Record
+from lensx.store.encoding import BFLOAT16_BITS
 from lensx.store.plan import Plan
 from lensx.store.schema import ARRAYS
 from lensx.store.tables import TOKEN_COLUMNS, Tables
+
+# Activations stay as narrow as the model made them until they are encoded.
+_ACTIVATIONS: dict[str, DTypeLike] = {"float32": np.float32, "float16": np.float16, "bfloat16": BFLOAT16_BITS}
 
 
 @dataclass
@@ -126,10 +131,9 @@ def _arrays(plan: Plan, rows: int, known: Mapping[str, np.ndarray]) -> dict[str,
     arrays = {}
     for name in (name for name in plan.arrays if ARRAYS[name].in_units):
         array = ARRAYS[name]
+        dtype = _ACTIVATIONS[plan.request["dtype"]] if array.is_activation else array.dtype
         arrays[name] = (
-            known[name].astype(array.dtype)
-            if name in known
-            else np.zeros([sizes[d] for d in array.dims], array.dtype)
+            known[name].astype(dtype) if name in known else np.zeros([sizes[d] for d in array.dims], dtype)
         )
     arrays["target_rank"].fill(-1)
     arrays["target_logprob"].fill(np.nan)

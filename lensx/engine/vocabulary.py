@@ -1,5 +1,6 @@
-"""Every token's text, so that a store can be read with no tokenizer."""
+"""Text to tokens and back, in bulk; and every token's text, so that a store can be read with no tokenizer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -29,3 +30,13 @@ def decode(tokenizer: Any, sequences: list[list[int]]) -> list[str]:
     if backend := getattr(tokenizer, "backend_tokenizer", None):  # ten times faster on a whole vocabulary
         return backend.decode_batch(sequences, skip_special_tokens=False)
     return tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
+
+
+def encode(tokenizer: Any, texts: Sequence[str], special: bool) -> list[list[int]]:
+    """The backend's call leaves the interpreter free, where transformers' wrapper would hold it."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and not (backend.truncation or backend.padding):
+        return [
+            encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=special)
+        ]
+    return tokenizer(list(texts), add_special_tokens=special, verbose=False).input_ids if texts else []

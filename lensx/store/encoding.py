@@ -1,39 +1,71 @@
-"""Turns arrays into Zarr's files in memory, so that each is hashed and then written once, whole."""
+"""Turns arrays into Zarr's files in memory, so that each is hashed and then written once, whole.
 
+Zarr writes the metadata. Shards are put together here from its codecs: its own writer holds the interpreter
+for so long that the GPU runs out of queued work.
+"""
+
+import math
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from typing import Any
 
+import google_crc32c
+import numcodecs
 import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
 from lensx.store.plan import Plan
-from lensx.store.schema import ARRAYS
+from lensx.store.schema import ARRAYS, Array
+
+BFLOAT16_BITS = np.dtype(np.uint16)  # how a unit holds bf16 activations, which NumPy has no type for
+_ABSENT = 2**64 - 1  # in a shard's index: a chunk past the array's end
 
 
-def _layout(plan: Plan, name: str) -> dict[str, Any]:
+def _blosc(array: Array) -> dict[str, Any]:
+    # 16-bit values in float32 have bits that are always zero, which a bit shuffle makes free.
+    cname, shuffle = ("lz4", "bitshuffle") if array.is_activation else ("zstd", "shuffle")
+    return {"cname": cname, "clevel": 1, "shuffle": shuffle}
+
+
+def _checksum(content: bytes) -> bytes:
+    """Without it, a flipped bit reads as data."""
+    return google_crc32c.value(content).to_bytes(4, "little")
+
+
+def encode_chunk(name: str, values: np.ndarray, shape: tuple[int, ...]) -> list[bytes]:
     array = ARRAYS[name]
-    if array.is_activation:  # 16-bit values in float32 have two zero bytes, which a bit shuffle makes free
-        blosc = BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle")
+    chunk = (np.empty if values.shape == shape else np.zeros)(shape, array.dtype)
+    filled = chunk[tuple(map(slice, values.shape))]
+    if values.dtype == BFLOAT16_BITS:
+        np.left_shift(values, 16, out=filled.view(np.uint32), dtype=np.uint32)
     else:
-        blosc = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
-    return {
-        "dtype": array.dtype,
-        "dimension_names": array.dims,
-        "chunks": array.chunk(plan.sizes, plan.unit_rows),
-        "shards": array.shard(plan.sizes, plan.unit_rows) if array.in_units else None,
-        "compressors": (blosc, Crc32cCodec()),  # without the checksum, a flipped bit reads as data
-        "config": {"write_empty_chunks": True},  # so that a missing file always means damage
-        "attributes": {"long_name": array.meaning},
-    }
+        filled[...] = values
+    options = _blosc(array)
+    content = numcodecs.Blosc(
+        **options | {"shuffle": getattr(numcodecs.Blosc, options["shuffle"].upper())}
+    ).encode(chunk)
+    return [content, _checksum(content)]
 
 
-def encode_shard(plan: Plan, name: str, values: np.ndarray) -> memoryview:
-    files: dict[str, Any] = {}
-    zarr.create_array(MemoryStore(files), shape=values.shape, **_layout(plan, name))[...] = values
-    return memoryview(files["c" + "/0" * values.ndim].as_numpy_array())
+def encode_shard(plan: Plan, name: str, values: np.ndarray, pool: Executor) -> list[bytes]:
+    """The file's bytes, in pieces. Every chunk is written, so that a missing one always means damage."""
+    shard, chunk = (layout(plan.sizes, plan.unit_rows) for layout in (ARRAYS[name].shard, ARRAYS[name].chunk))
+    places = list(np.ndindex(*(math.ceil(size / step) for size, step in zip(values.shape, chunk))))
+
+    def encode(place: tuple[int, ...]) -> list[bytes]:
+        return encode_chunk(
+            name, values[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, chunk))], chunk
+        )
+
+    index = np.full((*(size // step for size, step in zip(shard, chunk)), 2), _ABSENT, "<u8")
+    pieces, offset = [], 0
+    for place, encoded in zip(places, (pool.map if values.nbytes > 2**22 else map)(encode, places)):
+        index[place] = offset, sum(map(len, encoded))
+        pieces, offset = pieces + encoded, offset + int(index[place][1])
+    return [*pieces, index.tobytes(), _checksum(index.tobytes())]
 
 
 def encode_group(plan: Plan, attributes: dict[str, Any], small: Mapping[str, np.ndarray]) -> dict[str, bytes]:
@@ -41,10 +73,20 @@ def encode_group(plan: Plan, attributes: dict[str, Any], small: Mapping[str, np.
     files: dict[str, Any] = {}
     group = zarr.create_group(MemoryStore(files), attributes=attributes)
     for name in plan.arrays:
-        shape = tuple(plan.sizes[dim] for dim in ARRAYS[name].dims)
-        array = group.create_array(name, shape=shape, **_layout(plan, name))
+        array = ARRAYS[name]
+        created = group.create_array(
+            name,
+            shape=tuple(plan.sizes[dim] for dim in array.dims),
+            dtype=array.dtype,
+            dimension_names=array.dims,
+            chunks=array.chunk(plan.sizes, plan.unit_rows),
+            shards=array.shard(plan.sizes, plan.unit_rows) if array.in_units else None,
+            compressors=(BloscCodec(**_blosc(array)), Crc32cCodec()),
+            config={"write_empty_chunks": True},
+            attributes={"long_name": array.meaning},
+        )
         if name in small:
-            array[...] = small[name]
+            created[...] = small[name]
     with warnings.catch_warnings():
         # Zarr warns that this is not yet in its specification; xarray warns its users if it is absent.
         warnings.filterwarnings("ignore", "Consolidated metadata")

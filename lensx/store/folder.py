@@ -98,10 +98,11 @@ class Folder:
             finally:
                 os.close(directory)
 
-    def write(self, file: str, content: bytes | memoryview) -> Stamp:
+    def write(self, file: str, *pieces: bytes) -> Stamp:
         with self.creating(file) as stream:
-            stream.write(content)
-        return stamp_of(content)
+            for piece in pieces:
+                stream.write(piece)
+        return stamp_of(*pieces)
 
     def remove(self, file: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -116,5 +117,8 @@ class Folder:
         return filelock.FileLock(self.path(f"{LOCKS}/{name}"))
 
 
-def stamp_of(content: bytes | memoryview) -> Stamp:
-    return [len(content), hashlib.sha256(content).hexdigest()]
+def stamp_of(*pieces: bytes) -> Stamp:
+    sha256 = hashlib.sha256()
+    for piece in pieces:
+        sha256.update(piece)
+    return [sum(map(len, pieces)), sha256.hexdigest()]

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from lensx.errors import LensxError
 from lensx.paths import PARTIAL
 from lensx.store import schema
-from lensx.store.encoding import encode_group, encode_shard
+from lensx.store.encoding import encode_chunk, encode_group, encode_shard
 from lensx.store.folder import Folder, Stamp, stamp_of
 from lensx.store.ledger import PROMPTS_RECORD, commit_records, committed_units, write_record
 from lensx.store.plan import Plan
@@ -68,21 +68,22 @@ def write_prompts(folder: Folder, columns: pa.Schema, tables: Iterable[pa.Table]
 def write_unit(
     folder: Folder, plan: Plan, unit: int, arrays: Mapping[str, np.ndarray], tokens: pa.Table
 ) -> None:
-    def write_shard(name: str) -> tuple[str, Stamp]:
-        file = plan.shard_file(name, unit)
-        return file, folder.write(file, encode_shard(plan, name, arrays[name]))
-
-    table = io.BytesIO()
-    pq.write_table(tokens, table, compression="zstd")
-    with folder.lock(str(unit % 1024)):
+    with folder.lock(str(unit % 1024)), ThreadPoolExecutor(8) as encoders, ThreadPoolExecutor(12) as writers:
         if folder.has(schema.commit_file(unit)):
             return
-        with ThreadPoolExecutor(4) as pool:
-            stamps = dict(
-                pool.map(write_shard, [name for name in plan.arrays if schema.ARRAYS[name].in_units])
+
+        def write_shard(name: str) -> Stamp:
+            return folder.write(
+                plan.shard_file(name, unit), *encode_shard(plan, name, arrays[name], encoders)
             )
-        stamps[schema.tokens_file(unit)] = folder.write(schema.tokens_file(unit), table.getvalue())
-        write_record(folder, schema.commit_file(unit), stamps)
+
+        written = {plan.shard_file(name, unit): writers.submit(write_shard, name) for name in arrays}
+        table = io.BytesIO()
+        pq.write_table(tokens, table, compression="zstd")
+        stamps = {schema.tokens_file(unit): folder.write(schema.tokens_file(unit), table.getvalue())}
+        write_record(
+            folder, schema.commit_file(unit), stamps | {file: done.result() for file, done in written.items()}
+        )
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
@@ -92,7 +93,13 @@ def provenance(plan: Plan) -> dict[str, Any]:
     return {"lensx_format": plan.format, **plan.request, **lens, **counts, "versions": plan.versions}
 
 
-def finish(folder: Folder, plan: Plan, token_text: Sequence[str], special: Sequence[int]) -> bool:
+def closing_files(plan: Plan, token_text: Sequence[str]) -> dict[str, bytes]:
+    """For `finish`. They can be made while the units are."""
+    small = {"layer": np.arange(plan.sizes["layer"]), "token_text": np.array(token_text, dtype=object)}
+    return encode_group(plan, provenance(plan), small)
+
+
+def finish(folder: Folder, plan: Plan, closing: Mapping[str, bytes], special: Sequence[int]) -> bool:
     """Makes the store whole if every unit is committed, and says whether it is."""
     if len(committed_units(folder)) < len(plan.units):
         return False
@@ -100,15 +107,11 @@ def finish(folder: Folder, plan: Plan, token_text: Sequence[str], special: Seque
         if folder.has(schema.GROUP):
             return True
         stamps = commit_records(folder, [PROMPTS_RECORD, *map(schema.commit_file, plan.units)])
-        small = {
-            "layer": np.arange(plan.sizes["layer"]),
-            "token_text": np.array(token_text, dtype=object),
-            "token_count": count_tokens(folder, plan.units, stamps, plan.sizes["vocab"]),
-        }
-        small["token_count"][[token for token in special if token < plan.sizes["vocab"]]] = 0
-        files = encode_group(plan, provenance(plan), small)
+        counts = count_tokens(folder, plan.units, stamps, plan.sizes["vocab"])
+        counts[[token for token in special if token < len(counts)]] = 0
+        files = {**closing, "token_count/c/0": b"".join(encode_chunk("token_count", counts, counts.shape))}
         group = files.pop(schema.GROUP)
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(16) as pool:
             stamps |= dict(zip(files, pool.map(folder.write, files, files.values())))
         write_record(folder, schema.MANIFEST, stamps | {schema.GROUP: stamp_of(group)})
         folder.write(schema.GROUP, group)

@@ -17,15 +17,16 @@ def translate_kernel(
     rows,
     layer_stride,
     HIDDEN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
     layer = tl.program_id(2).to(tl.int64)
-    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     state = states + layer * layer_stride + tl.minimum(row, rows - 1)[:, None] * HIDDEN
     weight += (layer * HIDDEN + tl.minimum(column, HIDDEN - 1)[None, :]) * HIDDEN
-    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for offset in range(0, HIDDEN, STEP):
         step = offset + tl.arange(0, STEP)
         left = tl.load(state + step[None, :], step[None, :] < HIDDEN, 0.0)
@@ -39,13 +40,15 @@ def translate_kernel(
     )
 
 
-def translate(states: Tensor, translators: Translators) -> Tensor:
+def translate(states: Tensor, translators: Translators, tile=None) -> Tensor:
     """[layers, rows, hidden], whose rows are contiguous, to the same in float32."""
     layers, rows, hidden = states.shape
     out = torch.empty(states.shape, dtype=torch.float32, device=states.device)
-    block, step = (64, 16) if states.dtype == torch.float32 else (128, 64)
-    grid = (triton.cdiv(hidden, block), triton.cdiv(rows, block), layers)
+    *tile, warps, stages = tile or (
+        (64, 64, 16, 8, 3) if states.dtype == torch.float32 else (128, 128, 64, 8, 3)
+    )
+    grid = (triton.cdiv(hidden, tile[1]), triton.cdiv(rows, tile[0]), layers)
     translate_kernel[grid](
-        states, *translators, out, rows, states.stride(0), hidden, block, step, num_warps=8, num_stages=3
+        states, *translators, out, rows, states.stride(0), hidden, *tile, num_warps=warps, num_stages=stages
     )
     return out
