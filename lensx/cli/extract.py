@@ -78,4 +78,15 @@ def frequencies(**given: Any) -> None:
     log.info(f"Wrote {given['out']}: {counts.sum():,} tokens, {(counts > 0).sum():,} of them distinct.")
 
 
-COMMANDS = [extract, patch, frequencies]
+@click.command()
+@click.argument("store", required=False)
+@options.model
+@click.option(
+    "--out", required=True, metavar="FILE", help="For `lensx analyze --by wrong-fact --judge FILE`."
+)
+def judge(**given: Any) -> None:
+    """Have an instruction-tuned model mark the facts among a store's wrong answers."""
+    log.info(f"Wrote {given['out']}: {lensx.judge(**given):,} wrong answers, model-labelled.")
+
+
+COMMANDS = [extract, patch, frequencies, judge]

@@ -47,12 +47,7 @@ def extract(
     call resumes an unfinished store.
     """
     worker = Worker.this_process(options.get("device"))
-    if worker.index:
-        log.setLevel("WARNING")  # one worker speaks for all
-    placed = options.get("device") not in (None, "cuda")
-    if worker.device and isinstance(model, str | os.PathLike) and options.get("device") in (None, "cuda"):
-        options["device"] = worker.device
-    model, lens, planned = _plan(model, prompts, **options)
+    model, lens, planned = _plan(model, prompts, **worker.placed(model, options))
     folder = Folder(out or _default_out(planned))
     plan = existing_plan(folder, planned.plan.request)
     if plan and folder.has(schema.GROUP):
@@ -62,8 +57,7 @@ def extract(
         return open_store(folder.name)
 
     lens = job.planned_lens(plan, model, lens) if plan else lens
-    stays_here = placed or worker.count > 1 or "tokenizer" in options or not lens.reloadable
-    count = _processes(model, gpus, stays_here, planned.plan)
+    count = min(worker.processes(model, gpus, options, not lens.reloadable), len(planned.plan.units))
     log.info(f"{planned.plan.sizes['record']:,} prompts, {planned.plan.rows:,} rows; {model.name}, {lens}.")
     if count == 1:  # whatever is wrong with the model or the lens shows before a store exists
         _ = model.runner, lens.translators(model)
@@ -75,7 +69,7 @@ def extract(
     if count == 1:
         job.work(folder, plan, model, job.planned_lens(plan, model, lens), worker, compile)
     else:
-        job.launch(folder, plan, count, model.device.type == "cpu", compile)
+        job.launch(folder, plan, count, compile)
     log.info(f"Wrote {folder} in {time.monotonic() - began:,.1f} s.")
     return open_store(folder.name)
 
@@ -171,15 +165,3 @@ def _default_out(planned: Planned) -> Path:
     ):  # `auto` found a new lens
         return RUNS / f"{label}-{digest([plan.request, plan.lens['hash']])[:8]}"
     return out
-
-
-def _processes(model: Model, gpus: int | None, stays_here: bool, plan: Plan) -> int:
-    """One per visible GPU, unless the job is tied to this process."""
-    visible = torch.cuda.device_count() if model.device.type == "cuda" else 0
-    if gpus is not None and not 1 <= gpus <= visible:
-        raise LensxError(
-            f"--gpus {gpus} was asked for, but {visible} can be used here. Drop it, or use fewer."
-        )
-    if visible < 2 or stays_here or model.given is not None or "runner" in vars(model) or model.spreads:
-        return 1
-    return min(gpus or visible, len(plan.units))

@@ -3,7 +3,6 @@
 Run as a module, it is one worker of the store that its argument names.
 """
 
-import json
 import os
 import sys
 import time
@@ -11,11 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lensx.console import log, progress
+from lensx.console import progress
 from lensx.engine.lens import Lens, load_lens
 from lensx.engine.model import Model, as_model
 from lensx.engine.pipeline import prompt_interpreter, run_units
-from lensx.engine.workers import Worker, launched
+from lensx.engine.workers import Worker, launched, run_worker
 from lensx.errors import LensxError
 from lensx.store.folder import Folder
 from lensx.store.health import reopen, verify
@@ -62,11 +61,11 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
         )
 
 
-def launch(folder: Folder, plan: Plan, count: int, cpu: bool, compile: bool | None) -> None:
+def launch(folder: Folder, plan: Plan, count: int, compile: bool | None) -> None:
     """Has `count` new processes do the work, under one progress bar."""
     with (
         progress(plan.rows, "rows", _rows(plan, committed_units(folder))) as show,
-        launched(count, cpu, __name__, folder.url, json.dumps(compile)) as workers,
+        launched(count, __name__, [folder.url, compile]) as workers,
     ):
         _watch(folder, plan, show, lambda: workers.poll() is None)
 
@@ -130,8 +129,4 @@ def _work_on(store: str, compile: bool | None) -> None:
 
 
 if __name__ == "__main__":
-    log.setLevel("WARNING")
-    try:
-        _work_on(sys.argv[1], json.loads(sys.argv[2]))
-    except (LensxError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    run_worker(_work_on, sys.argv[1])

@@ -117,7 +117,7 @@ def unembed_hash(model: Model) -> str:
 
 
 def cache_folder(model: Model) -> Path:
-    """Where `lens train` keeps a model's lens when it is given no --out."""
+    """Where `lens train` keeps a model's lenses when it is given no --out."""
     home = Path(os.environ.get("LENSX_HOME") or Path(constants.HF_HOME).parent / "lensx")
     owner = digest([model.name, model.revision, model.identity["weights"]])[:12]
     return home / "lenses" / f"{Path(model.name).name}-{owner}"
@@ -149,8 +149,8 @@ def _find(name: str, model: Model) -> Lens:
                 f"There is no lens {name!r}. Give auto, logit, tuned, a folder, a file or a hub id."
             )
         return found
-    if (cache_folder(model) / CONFIG).exists():
-        return _read(cache_folder(model))
+    if cached := list(cache_folder(model).glob(f"*/{CONFIG}")):
+        return _read(max(cached, key=lambda config: config.stat().st_mtime_ns).parent)
     on_hub = model.revision and not Path(model.name).is_absolute()
     published = _download(model.name.removeprefix("openai-community/")) if on_hub else None
     if published is None and name == "tuned":

@@ -27,6 +27,12 @@ def logits_of(head: Head, normalised: Tensor) -> Tensor:
     return head.cap(matmul(normalised, head.weight).add_(head.bias))
 
 
+def normalise_layer(head: Head, states: Tensor, translators: Translators | None, layer: int) -> Tensor:
+    """One layer of [layers, rows, hidden] states, through its translator and the final norm."""
+    own = translators.of(slice(layer, layer + 1)) if translators and layer < len(states) - 1 else None
+    return head.normalise(translate(states[layer : layer + 1], own)[0])
+
+
 def probability_moments(
     head: Head,
     states: Tensor,  # [layers, rows, hidden]
@@ -39,9 +45,8 @@ def probability_moments(
     moments = head.bias.new_zeros(3, len(states), len(head.bias))
     owner = upload(prompt, states.device)
     sizes = moments.new_zeros(prompt[-1] + 1).index_add_(0, owner, counted.float())
-    for layer, state in enumerate(states):
-        own = translators.of(slice(layer, layer + 1)) if translators and layer < len(states) - 1 else None
-        normalised = head.normalise(translate(state[None], own)[0])
+    for layer in range(len(states)):
+        normalised = normalise_layer(head, states, translators, layer)
         carried = torch.zeros_like(head.bias)  # of a prompt that goes on into the next block
         for start in range(0, len(prompt), block_rows(head)):
             block = slice(start, start + block_rows(head))

@@ -1,0 +1,53 @@
+"""`lensx lens`: fits and measures tuned lenses."""
+
+from typing import Any
+
+import click
+
+import lensx
+from lensx.cli import options
+from lensx.cli.printing import print_records
+
+
+@click.group()
+def lens() -> None:
+    """Train and evaluate tuned lenses."""
+
+
+@lens.command()
+@options.model
+@options.corpus
+@click.option("--out", metavar="DIR", help="[default: a cache, where --lens auto finds it]")
+@click.option(
+    "--tokens", type=options.POSITIVE, metavar="N", help="[default: 50,000 on a CPU, 2,000,000 on a GPU]"
+)
+@click.option("--steps", type=click.IntRange(min=0), metavar="N", help="KL steps.  [default: one pass]")
+@click.option(
+    "--mask-token", metavar="TEXT", help="Cut this token's part in the loss 1,000-fold, as in ' the'."
+)
+@click.option("--mask", type=click.Choice(["positions", "term"]), default="positions", show_default=True)
+@options.text_column
+@options.seed
+@options.gpus
+def train(**given: Any) -> None:
+    """Fit a tuned lens. The same command resumes."""
+    click.echo(lensx.train_lens(**given))
+
+
+@lens.command("eval")
+@options.model
+@options.corpus
+@options.lens
+@click.option(
+    "--tokens", type=options.POSITIVE, metavar="N", help="[default: 4,096 on a CPU, 65,536 on a GPU]"
+)
+@click.option("--all-text", is_flag=True, help="Read any passage, not only those that training holds out.")
+@options.text_column
+@options.output_format("table", "csv", "json")
+def evaluate(format_: str, **given: Any) -> None:
+    """Held-out KL, cross-entropy and agreement per layer, beside the logit lens."""
+    table = lensx.evaluate_lens(**given)
+    print_records(table.sort_values("layer", kind="stable").to_dict("records"), format_)
+
+
+COMMANDS = [lens]

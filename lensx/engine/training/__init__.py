@@ -1,0 +1,1 @@
+"""Fitting tuned lenses, and measuring them on held-out text."""
