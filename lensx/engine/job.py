@@ -3,6 +3,7 @@
 Run as a module, it is one worker of the store that its argument names.
 """
 
+import functools
 import os
 import sys
 import time
@@ -40,11 +41,13 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
     mine = [unit for unit in worker.share(plan.units) if unit not in done]
     rows = _rows(plan, done)
     with progress(plan.rows, "rows", rows) as show, ThreadPoolExecutor(1) as aside:
-        closing = aside.submit(lambda: closing_files(plan, model.token_texts))
+        # Begun only once the device is busy, so that it does not hold up the first batch.
+        closing = functools.cache(lambda: aside.submit(lambda: closing_files(plan, model.token_texts)))
         polled = time.monotonic()
 
         def on_rows(count: int) -> None:
             nonlocal rows, polled
+            closing()
             if worker.count == 1:
                 rows += count
             elif worker.index == 0 and time.monotonic() - polled > POLL_SECONDS:
@@ -57,7 +60,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
             folder,
             plan,
             show,
-            lambda: not finish(folder, plan, closing.result(), model.tokenizer.all_special_ids),
+            lambda: not finish(folder, plan, closing().result(), model.tokenizer.all_special_ids),
         )
 
 

@@ -24,7 +24,16 @@ def bytes_per_token(model: Model, rows_per_token: float, mlp: bool, generating: 
     blocks, neurons = len(anatomy.blocks), anatomy.neurons or 4 * anatomy.hidden
     passing = 4 * neurons + 12 * anatomy.hidden
     kept = anatomy.layers * anatomy.hidden + mlp * blocks * neurons
-    cached = generating * 2 * blocks * anatomy.hidden
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    cached = (
+        generating
+        * 2
+        * blocks
+        * anatomy.hidden
+        * (getattr(config, "num_key_value_heads", None) or heads)
+        / heads
+    )
     return model.dtype.itemsize * (passing + 4 * rows_per_token * kept + cached)
 
 

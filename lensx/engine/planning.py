@@ -44,9 +44,13 @@ class Planned:
     prompts: Prompts
     columns: pa.Schema
     longest: int  # tokens of the longest prompt that was tokenised
+    only_chunk: list[Record] | None  # of a small input, which is then not read twice
 
     def tables(self) -> Iterator[pa.Table]:
         """The records again, for the store."""
+        if self.only_chunk:
+            yield as_table(self.only_chunk, self.columns)
+            return
         again = Survey()
         for chunk in _chunks(self.prompts):
             again.add(chunk)
@@ -97,7 +101,7 @@ def make_plan(
             )
 
         sizes, arrays = _layout(model, settings, rows, survey)
-        unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens)
+        unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens, settings.generate > 1)
         row_ends.flush()
         ends = np.memmap(row_ends, np.int64, "r")
         firsts = np.arange(0, rows, unit_rows)
@@ -116,7 +120,7 @@ def make_plan(
         tokens=round(tokens),
         versions=versions | {"lensx": lensx.__version__},
     )
-    return Planned(plan, prompts, survey.schema, longest)
+    return Planned(plan, prompts, survey.schema, longest, chunk if len(chunk) == survey.records else None)
 
 
 def _answer_lengths(records: Sequence[Record], encoded: Sequence[Any]) -> list[int]:
@@ -145,10 +149,10 @@ def _layout(model: Model, settings: Settings, rows: int, survey: Survey) -> tupl
     return sizes, [name for name, array in schema.ARRAYS.items() if not array.needs or name in extras]
 
 
-def _unit_rows(sizes: dict[str, int], arrays: list[str], tokens: float) -> int:
+def _unit_rows(sizes: dict[str, int], arrays: list[str], tokens: float, generating: bool) -> int:
     """A power of two: enough work to fill a GPU, about 64 units in a long job, and a bounded size in memory."""
     work = tokens + 3 * sizes["row"]  # reading all layers of a row costs about three tokens' forward pass
-    wanted = sizes["row"] * max(32768 / work, 1 / 64)
+    wanted = sizes["row"] * max((131072 if generating else 32768) / work, 1 / 64)
     wanted = max(wanted, 8 * sizes["row"] / sizes["record"])  # a prompt across two units is run twice
     most = min(UNIT_BYTES / sum(schema.ARRAYS[name].bytes_per_row(sizes) for name in arrays), LARGEST_UNIT)
     most = min(most, 2**24 * sizes["row"] / tokens)  # a unit's tokens are in memory too

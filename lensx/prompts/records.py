@@ -64,7 +64,7 @@ class Prompts:
 
     def records(self, skip_empty: bool = False) -> Iterator[Record]:
         for number, item in enumerate(self.items, 1):
-            row = item if isinstance(item, Mapping) else {self.wanted[0]: item}
+            row = item if isinstance(item, dict | Mapping) else {self.wanted[0]: item}
             yield from _checked(row, number, None, self.wanted, skip_empty)
         for file in self.files:
             try:
@@ -116,10 +116,11 @@ def _checked(
             f"no column named {' or '.join(map(repr, wanted))} (it has: {has}). Use --text-column."
         )
     for name in ("text", "answer"):
-        if isinstance(fields.get(name), dict | list | tuple | bytes):
+        if type(fields.get(name, "")) is str:
+            continue
+        if isinstance(fields[name], dict | list | tuple | bytes):
             raise record.error(f"its {name} is a {type(fields[name]).__name__}, where one text is needed.")
-        if name in fields:
-            fields[name] = as_text(fields[name])
+        fields[name] = as_text(fields[name])
     if not fields.get("text", "").strip():
         if skip_empty:
             return ()
@@ -128,7 +129,9 @@ def _checked(
         del fields["answer"]
     if "options" in fields:
         fields["options"] = _options(record)
-    if not all(is_unicode(as_text(value)) for value in fields.values()):
+    if not is_unicode(
+        "".join([value if type(value) is str else as_text(value) for value in fields.values()])
+    ):
         raise record.error("it holds half of a surrogate pair, which is not a character. Mend the text.")
     return (record,)
 

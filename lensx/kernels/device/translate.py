@@ -40,15 +40,13 @@ def translate_kernel(
     )
 
 
-def translate(states: Tensor, translators: Translators, tile=None) -> Tensor:
+def translate(states: Tensor, translators: Translators) -> Tensor:
     """[layers, rows, hidden], whose rows are contiguous, to the same in float32."""
     layers, rows, hidden = states.shape
     out = torch.empty(states.shape, dtype=torch.float32, device=states.device)
-    *tile, warps, stages = tile or (
-        (64, 64, 16, 8, 3) if states.dtype == torch.float32 else (128, 128, 64, 8, 3)
-    )
+    tile = (64, 64, 16) if states.dtype == torch.float32 else (128, 128, 64)
     grid = (triton.cdiv(hidden, tile[1]), triton.cdiv(rows, tile[0]), layers)
     translate_kernel[grid](
-        states, *translators, out, rows, states.stride(0), hidden, *tile, num_warps=warps, num_stages=stages
+        states, *translators, out, rows, states.stride(0), hidden, *tile, num_warps=8, num_stages=3
     )
     return out
