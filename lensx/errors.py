@@ -22,6 +22,4 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise LensxError(
-            f"This needs {module}. In the lensx checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise LensxError(f"This needs {module}. In the lensx checkout, run: pip install '.[{extra}]'") from error

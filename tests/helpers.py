@@ -29,9 +29,7 @@ def make_tokenizer():
     trainer = trainers.BpeTrainer(
         vocab_size=600, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(
-        [f"{r['text']} {r['answer']}" for r in RECORDS] + [" A B C D Yes No"] * 9, trainer
-    )
+    tokenizer.train_from_iterator([f"{r['text']} {r['answer']}" for r in RECORDS] + [" A B C D Yes No"] * 9, trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     template = "<s>User: {{ messages[0].content }}\nAssistant:"
     return transformers.PreTrainedTokenizerFast(
@@ -52,12 +50,7 @@ def randomised(model):
 
 
 def tiny_model(kind="llama", **changes):
-    sizes = {
-        "hidden_size": 32,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "max_position_embeddings": 256,
-    }
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 256}
     sizes |= {"intermediate_size": 80, "num_key_value_heads": 2} if kind == "llama" else {}
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=VOCAB, bos_token_id=0, eos_token_id=1, **sizes | changes
@@ -89,9 +82,7 @@ def reference(model, sequences, lens=None):
     model = copy.deepcopy(model).double()
     lens = lens and copy.deepcopy(lens).double()
     norm = next(
-        getattr(model.base_model, n)
-        for n in ("norm", "ln_f", "final_layer_norm")
-        if hasattr(model.base_model, n)
+        getattr(model.base_model, n) for n in ("norm", "ln_f", "final_layer_norm") if hasattr(model.base_model, n)
     )
     results = []
     for ids in sequences:
@@ -120,9 +111,7 @@ def assert_store_matches(store, truth, tolerance=1e-3):
         (store.target_id, store.target_rank, store.target_logprob),
     ]
     for option in range(store.sizes.get("option", 0)):
-        tracked.append(
-            tuple(store[f"option_{name}"].isel(option=option) for name in ("id", "rank", "logprob"))
-        )
+        tracked.append(tuple(store[f"option_{name}"].isel(option=option) for name in ("id", "rank", "logprob")))
     for ids, rank, logprob in ((x.values for x in arrays) for arrays in tracked):
         given = ids >= 0
         assert (rank[~given] == -1).all() and np.isnan(logprob[~given]).all()

@@ -31,9 +31,7 @@ def made_up(request):
     best[:, 0] %= 100
     rank = (10 ** (rng.random((ROWS, LAYERS)) * 4.2)).astype(np.int32)
     rank[:, -1] = 1
-    prompt = (
-        np.arange(ROWS) if request.param == "one row each" else np.sort(rng.integers(40, size=ROWS).clip(20))
-    )
+    prompt = np.arange(ROWS) if request.param == "one row each" else np.sort(rng.integers(40, size=ROWS).clip(20))
     arrays = {
         "prompt": ("row", prompt),
         "kind": ("row", prompt % 3),
@@ -56,17 +54,12 @@ def bucket_of(tokens):
 def test_flip_rate_and_onset(made_up):
     best, kind = made_up.top_id.values[..., 0], made_up.kind.values
     for cell in lensx.table(lensx.flip_rate(made_up, "kind")).itertuples():
-        chosen = (kind == int(cell.kind)) & (
-            (bucket_of(best[:, cell.layer]) == cell.bucket) | (cell.bucket == "all")
-        )
+        chosen = (kind == int(cell.kind)) & ((bucket_of(best[:, cell.layer]) == cell.bucket) | (cell.bucket == "all"))
         flips = (best[:, cell.layer] != best[:, -1])[chosen]
         assert cell.n == len(flips) and cell.prompts == len(set(made_up.prompt.values[chosen]))
         assert cell.flip_rate == pytest.approx(flips.mean()) if len(flips) else np.isnan(cell.flip_rate)
     for cell in lensx.table(lensx.frequency_onset(made_up)).itertuples():
-        assert (cell.share, cell.n) == (
-            pytest.approx((bucket_of(best[:, cell.layer]) == cell.bucket).mean()),
-            ROWS,
-        )
+        assert (cell.share, cell.n) == (pytest.approx((bucket_of(best[:, cell.layer]) == cell.bucket).mean()), ROWS)
 
 
 def test_crossing_and_its_interval(made_up):
@@ -96,13 +89,8 @@ def test_sums_do_not_depend_on_blocks(lengths, block):
     prompt = np.repeat(np.arange(len(lengths)), lengths)
     flags = np.random.default_rng(block).random((len(prompt), 3)) < [0, 0.5, 1]
     dataset = xr.Dataset({"prompt": ("row", prompt), "flags": (("row", "cell"), flags)}).chunk(row=block)
-    sums = tally(dataset, lambda values: (values, None), [dataset.flags], (3,), Groups()).compute(
-        scheduler="sync"
-    )
-    y, n = (
-        np.array([flags[prompt == p].sum(0) for p in range(len(lengths))]),
-        np.array(lengths)[:, None].repeat(3, 1),
-    )
+    sums = tally(dataset, lambda values: (values, None), [dataset.flags], (3,), Groups()).compute(scheduler="sync")
+    y, n = (np.array([flags[prompt == p].sum(0) for p in range(len(lengths))]), np.array(lengths)[:, None].repeat(3, 1))
     np.testing.assert_array_equal(sums[:, 0], [x.sum(0) for x in (y, n, y * y, y * n, n * n, n > 0)])
 
 
@@ -137,9 +125,7 @@ def test_fact_tokens(whole, monkeypatch):
     dataset["top_id"] = (("row", "layer", "k"), np.ones((dataset.sizes["row"], 1, 1), int))
     groups = lensx.analyses.facts.by_fact_token(dataset.chunk(row=7), whole)
     expected = [
-        f"token {place + 1} of {len(answer)}"
-        if len(answer) <= 3 and (answer.all() if whole else right)
-        else None
+        f"token {place + 1} of {len(answer)}" if len(answer) <= 3 and (answer.all() if whole else right) else None
         for answer in answers
         for place, right in enumerate(answer)
     ]
@@ -167,15 +153,10 @@ def test_parts_of_speech_by_real_spacy(model, tokenizer):
 
 def test_wrong_facts_by_a_column_and_by_a_judge():
     real_model("openai-community/gpt2")
-    gpt2, options = (
-        lensx.load("gpt2", dtype="float32"),
-        {"positions": "generated", "generate": 4, "lens": "logit"},
-    )
+    gpt2, options = (lensx.load("gpt2", dtype="float32"), {"positions": "generated", "generate": 4, "lens": "logit"})
     cases = [("Rome", "New York"), ("New York", "New York"), ("Rome", ""), ("Rome", "New")]
     text = "He lives in New York City. She lives in New York City. I live in"
-    store = lensx.extract(
-        gpt2, [{"text": text, "answer": answer, "fact": fact} for answer, fact in cases], **options
-    )
+    store = lensx.extract(gpt2, [{"text": text, "answer": answer, "fact": fact} for answer, fact in cases], **options)
     assert lensx.column(store, "generated_text").values[0] == " New York City."
     expected = ["token 1 of 2", "token 2 of 2", None, None] + [None] * 8 + ["token 1 of 1", None, None, None]
     assert labels_of(store, "wrong-fact") == expected
@@ -184,18 +165,14 @@ def test_wrong_facts_by_a_column_and_by_a_judge():
     judged = [json.loads(line) for line in Path("judged.jsonl").read_text().splitlines()]
     assert [row["record"] for row in judged] == [0, 2, 3]
     assert all("New York City".startswith(row["fact"]) for row in judged)
-    assert sum(map(bool, labels_of(store, "wrong-fact", judge="judged.jsonl"))) == 3 * len(
-        judged[0]["fact"].split()
-    )
+    assert sum(map(bool, labels_of(store, "wrong-fact", judge="judged.jsonl"))) == 3 * len(judged[0]["fact"].split())
     assert "model-labelled" in lensx.crossing(store, "wrong-fact", judge="judged.jsonl").notes[0]
 
 
 def test_mean_probability(model, llama, tokenizer, monkeypatch):
     monkeypatch.setattr("lensx.kernels.probabilities.block_rows", lambda head: 7)
     texts = [*TEXTS[:9], TEXTS[0]]
-    result = lensx.mean_probability(
-        lensx.extract(model, texts, positions="all", save="mean-probability"), top=20
-    )
+    result = lensx.mean_probability(lensx.extract(model, texts, positions="all", save="mean-probability"), top=20)
     each = [np.exp(rows)[..., result.token_id] for rows in reference(llama, tokenizer(texts).input_ids)]
     mean, rows = np.concatenate(each).mean(0), sum(map(len, each))
     error = np.std([(prompt - mean).sum(0) for prompt in each], 0, ddof=1) * len(each) ** 0.5 / rows
@@ -207,13 +184,9 @@ def test_frequency_tables(folder, model, tokenizer):
     run("frequencies", "--model", folder, "--corpus", EXAMPLES, "--out", "counts.json")
     table = json.loads(Path("counts.json").read_text())
     counts = np.bincount(np.concatenate(tokenizer(TEXTS, add_special_tokens=False).input_ids))
-    assert {int(token): entry["count"] for token, entry in table.items()} == {
-        t: n for t, n in enumerate(counts) if n
-    }
+    assert {int(token): entry["count"] for token, entry in table.items()} == {t: n for t, n in enumerate(counts) if n}
     store = lensx.extract(model, TEXTS)
-    assert lensx.frequency_onset(store, frequencies="counts.json").share.equals(
-        lensx.frequency_onset(store).share
-    )
+    assert lensx.frequency_onset(store, frequencies="counts.json").share.equals(lensx.frequency_onset(store).share)
     Path("other.json").write_text(json.dumps({int(token) + 1: entry for token, entry in table.items()}))
     with pytest.raises(LensxError, match="does not count this model's tokens"):
         lensx.flip_rate(store, frequencies="other.json")
@@ -225,9 +198,7 @@ def test_results_are_lazy(made_up):
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_every_analysis_prints_and_draws_two_stores(name, model):
-    records = [
-        r | {"options": ["A", "B"], "kind": ["=1+1", "$x^$\x1b[31m東"][i % 2]} for i, r in enumerate(RECORDS)
-    ]
+    records = [r | {"options": ["A", "B"], "kind": ["=1+1", "$x^$\x1b[31m東"][i % 2]} for i, r in enumerate(RECORDS)]
     for out, some in {"a": records, "b": records[:20]}.items():
         lensx.patch(model, some, some, out) if name == "patching" else lensx.extract(
             model, some, out, save="mean-probability"
@@ -239,9 +210,7 @@ def test_every_analysis_prints_and_draws_two_stores(name, model):
     assert {"n", "low", "high", "lens"} <= set(flat[0])
     assert {row.get("kind") for row in rows} in ({"'=1+1", "$x^$\\x1b[31m東"}, {None})
     printed = run(*arguments)
-    assert (
-        "logit lens" in printed and "\x1b" not in printed and "logit lens" in Path("figure.svg").read_text()
-    )
+    assert "logit lens" in printed and "\x1b" not in printed and "logit lens" in Path("figure.svg").read_text()
 
 
 @pytest.mark.parametrize(
@@ -263,7 +232,8 @@ def test_what_a_store_lacks_is_named(model, arguments, message):
 
 def test_analysing_imports_no_torch(model):
     lensx.extract(model, RECORDS)
-    code = "import sys, lensx.cli as c; c.main(['analyze', 'flip-rate'], standalone_mode=False); assert 'torch' not in sys.modules"
+    code = "import sys, lensx.cli as c; c.main(['analyze', 'flip-rate'], standalone_mode=False)"
+    code += "; assert 'torch' not in sys.modules"
     assert b"101-1000" in subprocess.check_output([sys.executable, "-c", code])
 
 

@@ -45,15 +45,11 @@ def alone(query, key, value, window, softcap, sinks):
 
 
 @pytest.mark.parametrize("backend", ["twin", "triton"])
-@pytest.mark.parametrize(
-    ("window", "softcap", "sunk"), [(None, None, False), (9, None, False), (None, 2.0, True)]
-)
+@pytest.mark.parametrize(("window", "softcap", "sunk"), [(None, None, False), (9, None, False), (None, 2.0, True)])
 def test_a_tree_and_then_one_more_token_each(backend, window, softcap, sunk):
     rng = np.random.default_rng(0)
     shots = rng.integers(50, size=90)
-    lists = [
-        np.append(shots[:shared], rng.integers(50, size=own)) for shared, own in [(90, 70), (90, 3), (40, 1)]
-    ]
+    lists = [np.append(shots[:shared], rng.integers(50, size=own)) for shared, own in [(90, 70), (90, 3), (40, 1)]]
     lists += [lists[1], *(rng.integers(50, size=size) for size in range(1, 16))]
     [batch] = tree_batches([Span(tokens, 0, len(tokens)) for tokens in lists], 10**6)
     lengths = np.array([len(lists[member]) for member in batch.members])

@@ -16,17 +16,11 @@ def built(*arguments):
 
 def test_prefixes():
     paragraphs = [f"P{i} " + " ".join(TEXTS[i : i + 9]) for i in range(20)]
-    Path("c.jsonl").write_text(
-        json.dumps({"text": "\n\n".join(["Short heading", *paragraphs])}) + '\n{"text": ""}'
-    )
+    Path("c.jsonl").write_text(json.dumps({"text": "\n\n".join(["Short heading", *paragraphs])}) + '\n{"text": ""}')
     cuts = [record["text"] for record in built("prefixes", "c.jsonl", "--per-paragraph", 5)]
     assert 80 < len(cuts) <= 100 and min(map(len, cuts)) >= 15
     assert all(any(paragraph.startswith(cut + " ") for paragraph in paragraphs) for cut in cuts)
-    assert (
-        list(lensx.prefixes("c.jsonl"))
-        == built("prefixes", "c.jsonl")
-        != built("prefixes", "c.jsonl", "--seed", 1)
-    )
+    assert list(lensx.prefixes("c.jsonl")) == built("prefixes", "c.jsonl") != built("prefixes", "c.jsonl", "--seed", 1)
     assert len(built("prefixes", "c.jsonl", "--count", 7)) == 7
 
 
@@ -42,23 +36,9 @@ def test_facts_are_distinct():
 @pytest.mark.parametrize(
     ("options", "name", "header", "row", "labels", "ending"),
     [
-        (
-            ["--task", "mmlu"],
-            "t.csv",
-            "",
-            "Q{},NA,007,1.10,d,{}",
-            "ABCD",
-            "(A) NA\n(B) 007\n(C) 1.10\n(D) d\nAnswer:",
-        ),
+        (["--task", "mmlu"], "t.csv", "", "Q{},NA,007,1.10,d,{}", "ABCD", "(A) NA\n(B) 007\n(C) 1.10\n(D) d\nAnswer:"),
         (["--task", "sst"], "t.tsv", "Sentence\tLabel", '" Q{}\t{}', "10", "\nSentiment :"),
-        (
-            ["--task", "mrpc"],
-            "t.tsv",
-            "#1 String\t#2 String\tQuality",
-            "Q{}\tb\t{}",
-            "10",
-            "Sentence 2: b\nAnswer:",
-        ),
+        (["--task", "mrpc"], "t.tsv", "#1 String\t#2 String\tQuality", "Q{}\tb\t{}", "10", "Sentence 2: b\nAnswer:"),
         (
             ["--task", "entailment"],
             "t.csv",

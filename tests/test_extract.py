@@ -34,35 +34,21 @@ def test_every_position_and_layer(model, llama, tokenizer):
 
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    [
-        ("openai-community/gpt2", 1e-3),
-        ("EleutherAI/pythia-70m-deduped", 3e-2),
-        ("HuggingFaceTB/SmolLM2-135M", 1e-3),
-    ],
+    [("openai-community/gpt2", 1e-3), ("EleutherAI/pythia-70m-deduped", 3e-2), ("HuggingFaceTB/SmolLM2-135M", 1e-3)],
 )
 @pytest.mark.parametrize("tuned", [False, True])
 def test_real_models(name, tolerance, tuned):
     real, tokenizer = real_model(name)
     lens = random_lens(real) if tuned else None
     texts = [TEXTS[0], TEXTS[27], "The Eiffel Tower was built in 1889 — 東京"]
-    store = lensx.extract(
-        name.split("/")[1].lower(), texts, positions="all", lens=lens or "logit", dtype="float32"
-    )
+    store = lensx.extract(name.split("/")[1].lower(), texts, positions="all", lens=lens or "logit", dtype="float32")
     assert_store_matches(store, np.concatenate(reference(real, tokenizer(texts).input_ids, lens)), tolerance)
 
 
 def test_answers_and_options(model, llama, tokenizer):
     records = [
-        {
-            "text": "Romeo and Juliet was written by",
-            "answer": "William Shakespeare",
-            "options": ["Yes", "No", "A"],
-        },
-        {
-            "text": "Tokyo is the capital of ",
-            "answer": "Japan",
-            "options": ["B", "C"],
-        },  # its space joins the answer
+        {"text": "Romeo and Juliet was written by", "answer": "William Shakespeare", "options": ["Yes", "No", "A"]},
+        {"text": "Tokyo is the capital of ", "answer": "Japan", "options": ["B", "C"]},  # its space joins the answer
         {"text": "2, 4, 6, 8,", "answer": 10},
     ]
     stems = tokenizer([record["text"].strip() for record in records]).input_ids
@@ -71,9 +57,7 @@ def test_answers_and_options(model, llama, tokenizer):
 
     answers = lensx.extract(model, records, positions="answer")
     assert_store_matches(answers, np.concatenate(truth))
-    assert answers.target_id.values.tolist() == [
-        t for stem, whole in zip(stems, wholes) for t in whole[len(stem) :]
-    ]
+    assert answers.target_id.values.tolist() == [t for stem, whole in zip(stems, wholes) for t in whole[len(stem) :]]
     last = lensx.extract(model, records)
     assert_store_matches(last, np.stack([rows[0] for rows in truth]))
     assert last.target_id.values.tolist() == [whole[len(stem)] for stem, whole in zip(stems, wholes)]
@@ -84,9 +68,7 @@ def test_answers_and_options(model, llama, tokenizer):
 def test_a_prompt_does_not_depend_on_its_neighbours(model):
     together = lensx.extract(model, SHARING).compute()
     backwards = lensx.extract(model, SHARING[::-1]).isel(row=slice(None, None, -1))
-    alone = xr.concat(
-        [lensx.extract(model, [text])[["top_id", "rank", "top_logprob"]] for text in SHARING], "row"
-    )
+    alone = xr.concat([lensx.extract(model, [text])[["top_id", "rank", "top_logprob"]] for text in SHARING], "row")
     for other in (backwards, alone):
         assert (other.top_id == together.top_id).all() and (other["rank"] == together["rank"]).all()
         np.testing.assert_allclose(other.top_logprob, together.top_logprob, atol=1e-4)
@@ -185,9 +167,7 @@ def test_the_two_commands(folder):
     assert Path(out).parent.name == "runs"
     records = json.loads(run("analyze", "flip-rate", "--format", "json", "--plot", "flips.png"))
     best = lensx.open(out).top_id.values[:, :, 0]
-    assert [r["flip_rate"] for r in records if r["bucket"] == "all"] == (best != best[:, -1:]).mean(
-        0
-    ).tolist()
+    assert [r["flip_rate"] for r in records if r["bucket"] == "all"] == (best != best[:, -1:]).mean(0).tolist()
     assert Path("flips.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(run("info", "--format", "json"))["rows_done"] == len(RECORDS)
     assert run("extract", "--model", folder, "--prompts", EXAMPLES).strip() == out
@@ -197,9 +177,7 @@ def test_the_two_commands(folder):
 def test_a_dry_run_needs_no_weights(folder, tmp_path, tokenizer):
     for file in folder.glob("*.json"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
-    lines = run(
-        "extract", "--model", tmp_path, "--prompts", EXAMPLES, "--positions", "all", "--dry-run"
-    ).splitlines()
+    lines = run("extract", "--model", tmp_path, "--prompts", EXAMPLES, "--positions", "all", "--dry-run").splitlines()
     said = dict(map(str.strip, line.split("  ", 1)) for line in lines)
     assert int(said["rows"]) == sum(map(len, tokenizer(TEXTS).input_ids))
     assert said["disk"].endswith("kB") and said["device memory"].endswith("B")

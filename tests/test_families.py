@@ -16,23 +16,13 @@ from lensx import LensxError
 
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim"], 32),
-    **dict.fromkeys(
-        ["intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "intermediate_size_mlp", "dff"], 48
-    ),
-    **dict.fromkeys(
-        ["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16
-    ),
+    **dict.fromkeys(["intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "intermediate_size_mlp", "dff"], 48),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16),
     **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "n_layers"], 4),
     **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["num_experts_per_tok", "num_key_value_heads"], 2),
-    **{
-        "head_dim": 8,
-        "rotary_dim": 4,
-        "vocab_size": VOCAB,
-        "max_position_embeddings": 128,
-        "sliding_window": 12,
-    },
+    **{"head_dim": 8, "rotary_dim": 4, "vocab_size": VOCAB, "max_position_embeddings": 128, "sliding_window": 12},
     **{"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 1},
 }
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -46,10 +36,7 @@ PACKED = {
         kind: {}
         for kind in "apertus arcee biogpt ernie4_5 gemma glm glm4 gpt2 gpt_bigcode gpt_neox helium llama".split()
     },
-    **{
-        kind: {}
-        for kind in "mistral mixtral nemotron olmo olmo2 olmoe opt persimmon phi phi3 qwen2 qwen3".split()
-    },
+    **{kind: {} for kind in "mistral mixtral nemotron olmo olmo2 olmoe opt persimmon phi phi3 qwen2 qwen3".split()},
     **{kind: {} for kind in "qwen3_moe seed_oss smollm3 stablelm starcoder2 cohere".split()},
     **{kind: MIXED for kind in "cohere2 exaone4 gemma3_text gpt_oss olmo3".split()},
     "gemma2": {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 0.3},
@@ -111,9 +98,7 @@ def check(module, tokenizer):
 
 @pytest.mark.parametrize("family", [*PACKED, *UNPACKED, *EITHER])
 def test_family(family, tokenizer):
-    model = check(
-        build(small_config(family.split("/")[0], **(PACKED | UNPACKED | EITHER)[family])), tokenizer
-    )
+    model = check(build(small_config(family.split("/")[0], **(PACKED | UNPACKED | EITHER)[family])), tokenizer)
     assert family in EITHER or model.runner.packed == (family in PACKED), model.runner.unpacked_because
 
 
@@ -186,3 +171,17 @@ def test_an_unknown_layer_that_mixes_tokens_runs_unpacked(tokenizer):
 def test_a_model_that_is_not_causal_is_refused(tokenizer):
     with pytest.raises(LensxError, match="see later ones"):
         lensx.load(build(small_config("bert")), tokenizer=tokenizer)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_model_too_large_for_the_card_is_offloaded(folder, llama, tokenizer, monkeypatch):
+    plain = transformers.AutoModelForCausalLM.from_pretrained
+
+    def on_a_small_card(*arguments, **options):
+        return plain(*arguments, **options, max_memory={0: 200_000, "cpu": 2**30})
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", on_a_small_card)
+    model = lensx.load(folder, device="auto", dtype="float32")
+    assert set(model.runner.module.hf_device_map.values()) == {0, "cpu"}
+    truth = np.concatenate(reference(llama, tokenizer(PROMPTS).input_ids))
+    assert_store_matches(lensx.extract(model, PROMPTS, positions="all"), truth)

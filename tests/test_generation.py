@@ -24,9 +24,7 @@ def loaded(module, tokenizer):
     return lensx.load(module, tokenizer=tokenizer, device="cuda" if GPU else "cpu", dtype="float32")
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "mistral", "mamba"]
-)  # plain, positions, a window, unpacked
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba"])  # plain, positions, a window, unpacked
 def test_the_same_tokens_as_generate(family, tokenizer):
     module = build(small_config(family))
     store = lensx.extract(loaded(module, tokenizer), PROMPTS, generate=7)
@@ -64,9 +62,7 @@ def test_patching_every_layer_at_once(family, tokenizer):
     targets = [{"text": f"{TEXTS[20]}\n{text}", "options": ["A", "B", "C"]} for text in PROMPTS]
     store = lensx.patch(model, sources, targets)
 
-    source_ids, target_ids = (
-        tokenizer([r["text"] for r in records]).input_ids for records in (sources, targets)
-    )
+    source_ids, target_ids = (tokenizer([r["text"] for r in records]).input_ids for records in (sources, targets))
     blocks = model.anatomy.blocks
     expected = [patch_by_hooks(module, blocks, source_ids[i % 4], ids) for i, ids in enumerate(target_ids)]
     assert store.patched_id.values.tolist() == expected
@@ -79,11 +75,7 @@ def test_patching_every_layer_at_once(family, tokenizer):
 def test_compiled_blocks_generate_and_patch_alike(model):
     records = [{"text": text, "options": ["A", "B"]} for text in PROMPTS]
     for job in (
-        lambda **options: lensx.extract(model, records, positions="generated", generate=4, **options).top_id[
-            ..., 0
-        ],
+        lambda **options: lensx.extract(model, records, positions="generated", generate=4, **options).top_id[..., 0],
         lambda **options: lensx.patch(model, records[::-1], records, **options).patched_id,
     ):
-        np.testing.assert_array_equal(
-            job(out=f"a{id(job)}", compile=True), job(out=f"b{id(job)}", compile=False)
-        )
+        np.testing.assert_array_equal(job(out=f"a{id(job)}", compile=True), job(out=f"b{id(job)}", compile=False))

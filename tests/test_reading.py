@@ -54,30 +54,20 @@ def test_other_sources():
     pq.write_table(pa.Table.from_pylist(CLEAN), "p.parquet")
     for name, record in zip("ba", CLEAN[::-1]):
         Path(f"{name}.jsonl").write_text(json.dumps(record))
-    for source in (
-        "p.parquet",
-        "*.jsonl",
-        [Path("a.jsonl"), Path("b.jsonl")],
-        pd.DataFrame(CLEAN),
-        iter(CLEAN),
-    ):
+    for source in ("p.parquet", "*.jsonl", [Path("a.jsonl"), Path("b.jsonl")], pd.DataFrame(CLEAN), iter(CLEAN)):
         assert [record.fields for record in Prompts(source)] == CLEAN
     assert read("p.txt", "a \r\n\r\n b\u2028c") == [{"text": "a "}, {"text": " b\u2028c"}]
 
 
 def test_bare_quotes_in_a_tsv_join_no_rows():
     texts = ['" He said', '"Hello"', 'the end "']
-    assert [
-        r["text"] for r in read("p.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts))
-    ] == texts
+    assert [r["text"] for r in read("p.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts))] == texts
 
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv"])
 def test_a_five_megabyte_line(name):
     text = "word\u2028" * 1_000_000
-    content = (
-        f"text\n{text}\nb" if name == "p.csv" else json.dumps({"text": text}, ensure_ascii=False) + '\n"b"'
-    )
+    content = f"text\n{text}\nb" if name == "p.csv" else json.dumps({"text": text}, ensure_ascii=False) + '\n"b"'
     assert read(name, content) == [{"text": text}, {"text": "b"}]
 
 
@@ -85,10 +75,7 @@ texts = st.text('ab ,;\t\n"\\é', min_size=1, max_size=8).filter(str.strip)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.fixed_dictionaries({"text": texts, "note": texts}), min_size=1, max_size=5),
-    st.sampled_from(",;\t"),
-)
+@given(st.lists(st.fixed_dictionaries({"text": texts, "note": texts}), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_whatever_a_writer_writes_reads_back(monkeypatch, records, separator):
     written = io.StringIO()
     writer = csv.DictWriter(written, ["text", "note"], delimiter=separator)

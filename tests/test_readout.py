@@ -23,9 +23,7 @@ def backend(request):
 
 def make_reader(backend, weight, bias=None, norm=lambda x: x, **folded):
     dtype = torch.float32 if backend in ("twin", "float32") else torch.float16
-    head = Head.fold(
-        norm, weight.to(DEVICE), None if bias is None else bias.to(DEVICE), dtype=dtype, **folded
-    )
+    head = Head.fold(norm, weight.to(DEVICE), None if bias is None else bias.to(DEVICE), dtype=dtype, **folded)
     if backend == "twin":
         return TorchReader(head), head
     pytest.importorskip("triton")
@@ -76,14 +74,7 @@ def skewed(rows, vocab, width):
 
 @pytest.mark.parametrize(
     ("rows", "vocab", "width", "k"),
-    [
-        (1, 7, 5, 7),
-        (3, 507, 123, 1),
-        (5, 3001, 70, 10),
-        (2, 9001, 64, 50),
-        (2, 12345, 33, 100),
-        (131, 700, 16, 2),
-    ]
+    [(1, 7, 5, 7), (3, 507, 123, 1), (5, 3001, 70, 10), (2, 9001, 64, 50), (2, 12345, 33, 100), (131, 700, 16, 2)]
     + GPU * [(4099, 50257, 768, 10), (1031, 128256, 1024, 100)],
 )
 def test_awkward_shapes(backend, rows, vocab, width, k):
@@ -169,9 +160,7 @@ def test_every_layer_through_translators_and_norm(backend, centre, softcap, monk
     reader, head = make_reader(backend, weight, bias, Standardise(centre, 0.5), **folded)
     monkeypatch.setattr(reader, "chunk_rows", lambda k: 4)  # splits rows, and groups layers
     translators = Translators(maps.to(DEVICE, head.weight.dtype), offsets.to(DEVICE))
-    reading = read_layers(
-        reader, states.to(DEVICE, head.weight.dtype), translators, targets.int().to(DEVICE), 3
-    )
+    reading = read_layers(reader, states.to(DEVICE, head.weight.dtype), translators, targets.int().to(DEVICE), 3)
 
     wanted = torch.cat([truth[:, -1].argmax(1, keepdim=True), targets], 1)[:, None].expand(-1, layers, -1)
     assert_matches(reading, truth.to(DEVICE), wanted, 1e-2 if head.weight.dtype == torch.float16 else 3e-4)
@@ -179,9 +168,7 @@ def test_every_layer_through_translators_and_norm(backend, centre, softcap, monk
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_scratch_memory_is_bounded():
-    reader, _ = make_reader(
-        "hopper", torch.randn(128256, 4096, device=DEVICE) / 30, norm=Standardise(False, 1e-5)
-    )
+    reader, _ = make_reader("hopper", torch.randn(128256, 4096, device=DEVICE) / 30, norm=Standardise(False, 1e-5))
     states = torch.randn(3, 100_000, 4096, device=DEVICE, dtype=torch.bfloat16)
     translators = Translators(states[:2, :4096].contiguous() / 64, torch.zeros(2, 4096, device=DEVICE))
     torch.cuda.reset_peak_memory_stats()
@@ -194,9 +181,7 @@ def test_scratch_memory_is_bounded():
 def test_kernels_compile_and_fit_in_shared_memory(architecture, shared_kib):
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
-    lines = subprocess.check_output(
-        command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True
-    ).splitlines()
+    lines = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True).splitlines()
     shared = {name: int(size) for name, size, _ in map(str.split, lines)}
     assert len(shared) == 6
     assert max(shared.values()) <= shared_kib * 1024

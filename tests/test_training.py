@@ -29,14 +29,10 @@ def weights(folder):
     return torch.cat([tensor.flatten() for tensor in torch.load(Path(folder) / "params.pt").values()])
 
 
-@pytest.mark.parametrize(
-    ("softcap", "mask"), [(None, None), (3.0, Mask(2, "term")), (None, Mask(2, "positions"))]
-)
+@pytest.mark.parametrize(("softcap", "mask"), [(None, None), (3.0, Mask(2, "term")), (None, Mask(2, "positions"))])
 def test_gradients_equal_autograds(softcap, mask):
     bias = torch.zeros(50).index_fill(0, torch.tensor(2), 3)
-    head = Head.fold(
-        Standardise(True, 1e-5), torch.randn(50, 8), bias, gain=torch.rand(8) + 0.5, softcap=softcap
-    )
+    head = Head.fold(Standardise(True, 1e-5), torch.randn(50, 8), bias, gain=torch.rand(8) + 0.5, softcap=softcap)
     fit, states = Fit(head, 2, 8, mask), torch.randn(3, 70, 8)
     fit.rows = 32
     translators = fit.translators.normal_(std=0.2).double().requires_grad_()
@@ -45,9 +41,7 @@ def test_gradients_equal_autograds(softcap, mask):
 
     states = states.double()
     moved = states[:-1] + states[:-1] @ translators[..., :-1].mT + translators[:, None, :, -1]
-    logits = head.cap(
-        head.norm(torch.cat([moved, states[-1:]])) * head.gain @ head.weight.double().T + head.bias
-    )
+    logits = head.cap(head.norm(torch.cat([moved, states[-1:]])) * head.gain @ head.weight.double().T + head.bias)
     *lens, final = logits.log_softmax(-1)
     terms = final.exp() * (final - torch.stack(lens))
     if mask:
@@ -65,17 +59,12 @@ def test_train_evaluate_and_find_again(folder, model, llama, corpus):
         "lens", "train", "--model", folder, "--corpus", corpus, "--tokens", 12000, "--dtype", "float32"
     ).strip()
     table = lensx.evaluate_lens(model, corpus).set_index(["lens", "layer"])
-    regression = lensx.evaluate_lens(
-        model, corpus, lensx.train_lens(model, corpus, "ridge", tokens=12000, steps=0)
-    )
+    regression = lensx.evaluate_lens(model, corpus, lensx.train_lens(model, corpus, "ridge", tokens=12000, steps=0))
     assert (table.kl["tuned"].values[:3] < regression.kl.values[:3]).all()
     assert (regression.kl.values[:3] < table.kl["logit"].values[:3]).all()
 
     theirs = pytest.importorskip("tuned_lens").TunedLens.from_model_and_pretrained(llama, trained)
-    assert (
-        theirs.unembed.unembedding_hash()
-        == json.loads(Path(trained, "config.json").read_text())["unembed_hash"]
-    )
+    assert theirs.unembed.unembedding_hash() == json.loads(Path(trained, "config.json").read_text())["unembed_hash"]
     held_out = [passage.tolist() for passage in sample_passages(model, corpus, 10**6, True)]
     truth = np.concatenate([rows[:-1] for rows in reference(llama, held_out, theirs)])
     final, following = truth[:, -1:], np.concatenate([passage[1:] for passage in held_out])
@@ -83,9 +72,7 @@ def test_train_evaluate_and_find_again(folder, model, llama, corpus):
     np.testing.assert_allclose(
         table.cross_entropy["tuned"], -truth[np.arange(len(truth)), :, following].mean(0), atol=1e-3
     )
-    np.testing.assert_allclose(
-        table.agreement["tuned"], (truth.argmax(2) == final.argmax(2)).mean(0), atol=3e-3
-    )
+    np.testing.assert_allclose(table.agreement["tuned"], (truth.argmax(2) == final.argmax(2)).mean(0), atol=3e-3)
     assert not {p.tobytes() for p in sample_passages(model, corpus, 10**6, False)} & {
         np.int32(p).tobytes() for p in held_out
     }

@@ -25,9 +25,7 @@ class Frequencies:
         """`table` is a file from `lensx frequencies`, counts by id, or None for the store's own prompts."""
         if table is None:
             counts = require_array(dataset, "token_count").values
-            note = (
-                "Token frequencies are counted from the store's own prompts; --frequencies takes a corpus's."
-            )
+            note = "Token frequencies are counted from the store's own prompts; --frequencies takes a corpus's."
         elif isinstance(table, str | os.PathLike):
             counts, note = _read(Path(table), dataset), f"Token frequencies are from {Path(table).name}."
         else:
@@ -54,9 +52,7 @@ def _read(path: Path, dataset: xr.Dataset) -> np.ndarray:
     fits = bool(counted) and min(counted) >= 0 and max(counted) < len(counts)
     if fits and common and "token_text" in dataset:
         texts = dataset["token_text"].values[common]
-        same = [
-            str(entries[token]["token"]).strip("Ġ▁ \n") == text.strip() for token, text in zip(common, texts)
-        ]
+        same = [str(entries[token]["token"]).strip("Ġ▁ \n") == text.strip() for token, text in zip(common, texts)]
         fits = 2 * sum(same) >= len(same)
     if not fits:
         raise LensxError(f"{path} does not count this model's tokens. Make one with `lensx frequencies`.")

@@ -24,9 +24,7 @@ def _crossings(rank: np.ndarray) -> tuple[np.ndarray, None]:
     return np.stack(layers, 1), None
 
 
-def crossing(
-    dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None
-) -> xr.Dataset:
+def crossing(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per rank threshold, the `mean_layer` where the final prediction first meets it, and from where it stays."""
     groups = group_rows(dataset, by, frequencies, judge)
     moments = tally(dataset, _crossings, [dataset["rank"]], (2, len(THRESHOLDS)), groups)
@@ -38,15 +36,10 @@ def _agrees(best: np.ndarray) -> tuple[np.ndarray, None]:
     return best == best[:, -1:], None
 
 
-def early_exit(
-    dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None
-) -> xr.Dataset:
+def early_exit(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per layer, the `share` of rows whose best token is already the final prediction."""
     groups = group_rows(dataset, by, frequencies, judge)
     moments = tally(dataset, _agrees, [best_tokens(dataset)], (dataset.sizes["layer"],), groups)
     return described(
-        estimates(moments, "share", {"layer": dataset.layer.values}, groups, True),
-        "early-exit",
-        dataset,
-        groups,
+        estimates(moments, "share", {"layer": dataset.layer.values}, groups, True), "early-exit", dataset, groups
     )

@@ -23,16 +23,12 @@ LABELS = [f"token {place} of {length}" for length in range(1, LONGEST + 1) for p
 
 def _code(length: np.ndarray, place: np.ndarray) -> np.ndarray:
     """`place` counts from 0."""
-    return np.where((place < length) & (length <= LONGEST), length * (length - 1) // 2 + place, -1).astype(
-        np.int16
-    )
+    return np.where((place < length) & (length <= LONGEST), length * (length - 1) // 2 + place, -1).astype(np.int16)
 
 
 def by_fact_token(dataset: xr.Dataset, whole: bool) -> Groups:
     if dataset.attrs["positions"] != "answer":
-        raise LensxError(
-            "Grouping by fact token needs a row per answer token. Extract with --positions answer."
-        )
+        raise LensxError("Grouping by fact token needs a row per answer token. Extract with --positions answer.")
     prompt = dataset["prompt"].chunk().data
     right = final_prediction(dataset) == dataset["target_id"].data
     both = da.stack([prompt, right], 1).rechunk({1: -1})
@@ -58,25 +54,18 @@ def by_wrong_fact(dataset: xr.Dataset, judge: str | os.PathLike) -> Groups:
     """`judge` is a column of the prompts, or a file from `lensx judge`. It gives the words that state the fact."""
     tables = Tables.of(dataset)
     if dataset.attrs["positions"] != "generated" or "answer" not in tables.own:
-        raise LensxError(
-            "Wrong facts need prompts with answers. Extract with --positions generated --generate 6."
-        )
+        raise LensxError("Wrong facts need prompts with answers. Extract with --positions generated --generate 6.")
     judged: Any = os.fspath(judge)
     note = f"Facts are marked by the column {judged!r}."
     if judged not in tables.own:
         if "." not in judged:
-            raise LensxError(
-                f"The prompts have no column {judged!r}. Give --judge a column, or a `lensx judge` file."
-            )
+            raise LensxError(f"The prompts have no column {judged!r}. Give --judge a column, or a `lensx judge` file.")
         judged, note = _read_judgements(judged)
     texts = require_array(dataset, "token_text").values
     shared = (tables, dask.delayed(texts, traverse=False), dask.delayed(judged, traverse=False))
     prompt, position = (dataset[name].chunk().data for name in ("prompt", "position"))
     return Groups(
-        "wrong_fact",
-        LABELS,
-        da.map_blocks(_wrong_codes, prompt, position, *shared, meta=np.empty(0, np.int16)),
-        note,
+        "wrong_fact", LABELS, da.map_blocks(_wrong_codes, prompt, position, *shared, meta=np.empty(0, np.int16)), note
     )
 
 
@@ -90,10 +79,7 @@ def _read_judgements(path: str) -> tuple[dict[int, str], str]:
                 judged[int(record)] = as_text(fact)
             judges.add(cell(row, "judge"))
     by = ", ".join(sorted(map(str, judges - {None})))
-    return (
-        judged,
-        f"Facts are model-labelled, by {by}." if by else f"Facts are marked by {os.path.basename(path)}.",
-    )
+    return (judged, f"Facts are model-labelled, by {by}." if by else f"Facts are marked by {os.path.basename(path)}.")
 
 
 def _wrong_codes(
@@ -103,21 +89,15 @@ def _wrong_codes(
     tokens = tables.tokens(distinct, ["token_ids", "generated_ids", "generated_text"])
     answers = tables.column(distinct, "answer").to_pylist()
     facts = (
-        tables.column(distinct, judged).to_pylist()
-        if isinstance(judged, str)
-        else map(judged.get, distinct.tolist())
+        tables.column(distinct, judged).to_pylist() if isinstance(judged, str) else map(judged.get, distinct.tolist())
     )
     lengths, firsts = np.zeros((2, len(distinct)), int)
     for i, (given, generated, said, answer, fact) in enumerate(zip(*tokens.columns, answers, facts)):
         said, fact, firsts[i] = said.as_py(), str(fact or "").strip(), len(given) - 1
         if fact and answer and not states_answer(said, answer):
             if fact not in said:
-                raise LensxError(
-                    f"Record {distinct[i]}: the fact {fact!r} is not in {said!r}. Judge this store again."
-                )
+                raise LensxError(f"Record {distinct[i]}: the fact {fact!r} is not in {said!r}. Judge this store again.")
             # In bytes, as a token may hold part of a character, which its text spells as \xNN.
-            sizes = np.cumsum(
-                [len(text.encode()) - 3 * text.count("\\x") for text in texts[generated.as_py()]]
-            )
+            sizes = np.cumsum([len(text.encode()) - 3 * text.count("\\x") for text in texts[generated.as_py()]])
             lengths[i] = np.searchsorted(sizes, len(said[: said.index(fact) + len(fact)].encode())) + 1
     return _code(lengths[inverse], position - firsts[inverse])

@@ -23,18 +23,7 @@ from lensx.errors import LensxError
 from lensx.paths import replacing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three more.
-COLOURS = [
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#D55E00",
-    "#56B4E9",
-    "#7B4173",
-    "#8C6D31",
-    "#999999",
-    "#B5CF6B",
-]
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#7B4173", "#8C6D31", "#999999", "#B5CF6B"]
 MOST_PANEL_ROWS = 12
 _WIDE_FONTS = ["Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Hiragino Sans", "Microsoft YaHei"]
 
@@ -51,16 +40,12 @@ class NotebookFigure(Figure):
 def _fonts() -> tuple[list[str], set[int]]:
     installed = set(font_manager.get_font_names())
     names = ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
-    return names, {
-        code for name in names for code in font_manager.get_font(font_manager.findfont(name)).get_charmap()
-    }
+    return names, {code for name in names for code in font_manager.get_font(font_manager.findfont(name)).get_charmap()}
 
 
 def drawable(text: Any) -> str:
     """A character that no installed font has is spelled as its escape, rather than drawn as a box."""
-    return "".join(
-        c if ord(c) in _fonts()[1] else c.encode("unicode_escape").decode() for c in visible(str(text))
-    )
+    return "".join(c if ord(c) in _fonts()[1] else c.encode("unicode_escape").decode() for c in visible(str(text)))
 
 
 @contextlib.contextmanager
@@ -96,28 +81,20 @@ def plot(*results: xr.Dataset, out: str | os.PathLike | None = None) -> Figure:
         for result, panels, column in zip(done, columns, grid.T):
             for axes, (heading, panel, series) in zip(column, panels):
                 axes.set_title(
-                    "\n".join(
-                        textwrap.fill(drawable(line), 44) for line in (title(result, done), heading) if line
-                    )
+                    "\n".join(textwrap.fill(drawable(line), 44) for line in (title(result, done), heading) if line)
                 )
                 _draw(axes, panel, spec, series, colours)
             for axes in column[len(panels) :]:
                 axes.set_visible(False)
         for axes in grid[:, 1:].ravel():
             axes.set_ylabel("")
-        entries = {
-            label: handle for axes in grid.ravel() for handle, label in zip(*axes.get_legend_handles_labels())
-        }
+        entries = {label: handle for axes in grid.ravel() for handle, label in zip(*axes.get_legend_handles_labels())}
         if len(entries) > 1:
             heading = str(columns[0][0][2]).removesuffix("_id").replace("_", " ")
             figure.legend(entries.values(), entries, loc="outside right center", title=drawable(heading))
-        notes = dict.fromkeys(
-            note.split(";")[0].rstrip(".") + "." for result in done for note in result.attrs["notes"]
-        )
+        notes = dict.fromkeys(note.split(";")[0].rstrip(".") + "." for result in done for note in result.attrs["notes"])
         caption = " ".join(["Bands are 95% intervals over prompts.", *notes])
-        figure.supxlabel(
-            textwrap.fill(drawable(caption), int(figure.get_figwidth() * 18)), fontsize=7, color="0.4"
-        )
+        figure.supxlabel(textwrap.fill(drawable(caption), int(figure.get_figwidth() * 18)), fontsize=7, color="0.4")
     return save(figure, out)
 
 
@@ -127,9 +104,7 @@ def _panels(result: xr.Dataset, spec: Analysis) -> list[tuple[str, xr.Dataset, s
     if by:
         result = result.sel({by: [label for label in result[by].values if label in result.attrs["drawn"]]})
     if spec.series == "layer":  # a line for every layer would hide them all
-        result = result.isel(
-            layer=np.unique(np.linspace(0, result.sizes["layer"] - 1, 5).round().astype(int))
-        )
+        result = result.isel(layer=np.unique(np.linspace(0, result.sizes["layer"] - 1, 5).round().astype(int)))
     if not by or not spec.series:
         return [("", result, spec.series or by or None)]
     if spec.series == "crossing":
@@ -141,9 +116,7 @@ def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, col
     along = panel[spec.along].values
     for index in range(panel.sizes[series] if series else 1):
         line = panel.isel({series: index}) if series else panel
-        label = drawable(
-            f"“{line['token'].item()}”" if series == "token_id" else line[series].item() if series else ""
-        )
+        label = drawable(f"“{line['token'].item()}”" if series == "token_id" else line[series].item() if series else "")
         label = f" {label}" if label.startswith("_") else label  # which matplotlib would hide
         if series == "layer" and index == panel.sizes["layer"] - 1:
             label = "last"

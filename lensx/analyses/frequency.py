@@ -33,12 +33,8 @@ def frequency_onset(
 ) -> xr.Dataset:
     """Per layer, each frequency bucket's `share` of the best tokens."""
     counted, groups = Frequencies.of(dataset, frequencies), group_rows(dataset, by, frequencies, judge)
-    moments = tally(
-        dataset, _onsets, [best_tokens(dataset)], (4, dataset.sizes["layer"]), groups, counted.bucket
-    )
-    result = estimates(
-        _layers_last(moments), "share", {"layer": dataset.layer.values, "bucket": BUCKETS}, groups, True
-    )
+    moments = tally(dataset, _onsets, [best_tokens(dataset)], (4, dataset.sizes["layer"]), groups, counted.bucket)
+    result = estimates(_layers_last(moments), "share", {"layer": dataset.layer.values, "bucket": BUCKETS}, groups, True)
     return described(result, "frequency-onset", dataset, groups, counted.note)
 
 
@@ -50,26 +46,15 @@ def _flips(best: np.ndarray, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.tile(flipped, 5) & masks != 0, np.tile(member, 5) & masks != 0
 
 
-def flip_rate(
-    dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None
-) -> xr.Dataset:
+def flip_rate(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per layer and bucket of that layer's best token, the share that differs from the final prediction."""
     counted, groups = Frequencies.of(dataset, frequencies), group_rows(dataset, by, frequencies, judge)
     moments = tally(
-        dataset,
-        _flips,
-        [best_tokens(dataset)],
-        (5, dataset.sizes["layer"]),
-        groups,
-        1 + (2 << counted.bucket),
+        dataset, _flips, [best_tokens(dataset)], (5, dataset.sizes["layer"]), groups, 1 + (2 << counted.bucket)
     )
     dims = {"layer": dataset.layer.values, "bucket": ["all", *BUCKETS]}
     return described(
-        estimates(_layers_last(moments), "flip_rate", dims, groups, True),
-        "flip-rate",
-        dataset,
-        groups,
-        counted.note,
+        estimates(_layers_last(moments), "flip_rate", dims, groups, True), "flip-rate", dataset, groups, counted.note
     )
 
 
@@ -86,15 +71,9 @@ def top_tokens(
     best, groups = best_tokens(dataset), group_rows(dataset, by, frequencies, judge)
     blocks = best.chunk().data.to_delayed().ravel()
     counts = [dask.delayed(np.bincount)(block.ravel(), minlength=dataset.sizes["vocab"]) for block in blocks]
-    wins = (
-        da.stack([da.from_delayed(count, (dataset.sizes["vocab"],), int) for count in counts])
-        .sum(0)
-        .compute()
-    )
+    wins = da.stack([da.from_delayed(count, (dataset.sizes["vocab"],), int) for count in counts]).sum(0).compute()
     tokens = np.argsort(-wins, kind="stable")[: min(top, np.count_nonzero(wins))].astype(np.int32)
-    moments = _layers_last(
-        tally(dataset, _is_token, [best], (len(tokens), dataset.sizes["layer"]), groups, tokens)
-    )
+    moments = _layers_last(tally(dataset, _is_token, [best], (len(tokens), dataset.sizes["layer"]), groups, tokens))
     result = estimates(moments, "share", {"layer": dataset.layer.values, "token_id": tokens}, groups, True)
     result["count"] = (result["share"] * result["n"]).fillna(0).round().astype(np.int64)
     texts = require_array(dataset, "token_text").values[tokens]
@@ -109,14 +88,10 @@ def mean_probability(dataset: xr.Dataset, *, top: int = 100, frequencies: Any = 
     """Per layer, the mean `probability` of each of the `top` most frequent tokens; 0 takes them all."""
     sums = require_array(dataset, "probability_moments").chunk().data
     if dataset.sizes["row"] != dataset.attrs["rows"] and "partial" not in dataset.attrs:
-        raise LensxError(
-            "mean-probability was summed over all rows during extraction. Give it the whole store."
-        )
+        raise LensxError("mean-probability was summed over all rows during extraction. Give it the whole store.")
     counted, groups = Frequencies.of(dataset, frequencies), Groups()
     tokens = counted.order[: top or None]
-    y, yy, yn = sums.map_blocks(np.take, tokens, -1, chunks=(*sums.chunks[:-1], (len(tokens),))).sum(
-        0, dtype=float
-    )
+    y, yy, yn = sums.map_blocks(np.take, tokens, -1, chunks=(*sums.chunks[:-1], (len(tokens),))).sum(0, dtype=float)
     _, n, _, _, nn, prompts = tally(dataset, _ones, [dataset["prompt"]], (1,), groups)
     moments = da.stack(da.broadcast_arrays(y, n, yy, yn, nn, prompts))[:, None]
     dims = {"layer": dataset.layer.values, "frequency_rank": np.arange(1, len(tokens) + 1)}

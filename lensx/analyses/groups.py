@@ -18,30 +18,8 @@ from lensx.store.tables import Tables, column
 MOST_GROUPS = 1000
 NO_VALUE = "(none)"
 # A group's dimension must not take the name of another column of the result.
-_TAKEN = {
-    "layer",
-    "bucket",
-    "threshold",
-    "crossing",
-    "option",
-    "outcome",
-    "token",
-    "token_id",
-    "frequency_rank",
-}
-_TAKEN |= {
-    "n",
-    "low",
-    "high",
-    "prompts",
-    "share",
-    "flip_rate",
-    "mean_layer",
-    "mean_rank",
-    "model",
-    "lens",
-    "store",
-}
+_TAKEN = {"layer", "bucket", "threshold", "crossing", "option", "outcome", "token", "token_id", "frequency_rank"}
+_TAKEN |= {"n", "low", "high", "prompts", "share", "flip_rate", "mean_layer", "mean_rank", "model", "lens", "store"}
 
 
 def group_rows(dataset: xr.Dataset, by: str | None, frequencies: Any = None, judge: Any = None) -> Groups:
@@ -74,9 +52,7 @@ def group_rows(dataset: xr.Dataset, by: str | None, frequencies: Any = None, jud
 def _by_value(name: str, values: da.Array) -> Groups:
     found = set().union(*dask.compute(*(dask.delayed(_labels)(block) for block in values.to_delayed())))
     if len(found) > MOST_GROUPS:
-        raise LensxError(
-            f"{name!r} has more than {MOST_GROUPS:,} different values. Group by a coarser column."
-        )
+        raise LensxError(f"{name!r} has more than {MOST_GROUPS:,} different values. Group by a coarser column.")
     labels = sorted(found, key=_in_natural_order)
     codes = values.map_blocks(_codes, labels, meta=np.empty(0, np.int16))
     return Groups(f"by_{name}" if name in _TAKEN else name, labels, codes)

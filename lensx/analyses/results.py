@@ -19,9 +19,7 @@ def final_prediction(dataset: xr.Dataset) -> da.Array:
     return best_tokens(dataset).isel(layer=-1).chunk().data
 
 
-def described(
-    result: xr.Dataset, analysis: str, dataset: xr.Dataset, groups: Groups, *notes: str | None
-) -> xr.Dataset:
+def described(result: xr.Dataset, analysis: str, dataset: xr.Dataset, groups: Groups, *notes: str | None) -> xr.Dataset:
     source = dataset.attrs
     partial = f"The store is not finished: this is of {source['partial']}." if "partial" in source else None
     return result.assign_attrs(
@@ -50,9 +48,7 @@ def table(*results: xr.Dataset) -> pd.DataFrame:
     frames = []
     for result in computed(results):
         frame = result.to_dataframe(list(result["n"].dims)).reset_index()
-        frame = frame[
-            [*result["n"].dims, *(c for c in result.coords if c not in result.dims), *result.data_vars]
-        ]
+        frame = frame[[*result["n"].dims, *(c for c in result.coords if c not in result.dims), *result.data_vars]]
         frames.append(frame.assign(**{name: result.attrs[name] for name in ("model", "lens", "store")}))
     return pd.concat(frames, ignore_index=True)
 

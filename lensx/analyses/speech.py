@@ -28,9 +28,7 @@ def by_part_of_speech(dataset: xr.Dataset) -> Groups:
     prompt, position = (dataset[name].chunk().data for name in ("prompt", "position"))
     texts = dask.delayed(require_array(dataset, "token_text").values, traverse=False)
     shared = (Tables.of(dataset), texts, dataset.attrs["positions"] == "generated")
-    codes = da.map_blocks(
-        _tags, prompt, position, final_prediction(dataset), *shared, meta=np.empty(0, np.int16)
-    )
+    codes = da.map_blocks(_tags, prompt, position, final_prediction(dataset), *shared, meta=np.empty(0, np.int16))
     return Groups("pos", LABELS, codes, f"Parts of speech are model-labelled, by spaCy's {PIPELINE}.", DRAWN)
 
 
@@ -39,18 +37,11 @@ def _tagger() -> Any:
     try:
         return require("spacy", "pos").load(PIPELINE, exclude=["parser", "ner", "lemmatizer", "senter"])
     except OSError as error:
-        raise LensxError(
-            f"spaCy's English model is missing. Run: python -m spacy download {PIPELINE}"
-        ) from error
+        raise LensxError(f"spaCy's English model is missing. Run: python -m spacy download {PIPELINE}") from error
 
 
 def _tags(
-    prompt: np.ndarray,
-    position: np.ndarray,
-    predicted: np.ndarray,
-    tables: Tables,
-    texts: np.ndarray,
-    generated: bool,
+    prompt: np.ndarray, position: np.ndarray, predicted: np.ndarray, tables: Tables, texts: np.ndarray, generated: bool
 ) -> np.ndarray:
     distinct, inverse = np.unique(prompt, return_inverse=True)
     table = tables.tokens(distinct, ["token_ids", "generated_ids" if generated else "answer_ids"])

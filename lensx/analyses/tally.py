@@ -64,12 +64,7 @@ def tally(
 
 
 def _block_sums(
-    measure: Measure,
-    shape: tuple[int, int],
-    args: tuple,
-    prompt: np.ndarray,
-    codes: np.ndarray,
-    *arrays: np.ndarray,
+    measure: Measure, shape: tuple[int, int], args: tuple, prompt: np.ndarray, codes: np.ndarray, *arrays: np.ndarray
 ) -> _Sums:
     edges = {int(edge): np.zeros((2, *shape)) for edge in (*prompt[:1], *prompt[-1:])}
     sums = _Sums(np.zeros((6, *shape)), edges)
@@ -82,8 +77,7 @@ def _block_sums(
             rows = slice(starts[first], starts[last])
             y, n = measure(*(array[rows] for array in inputs), *args)
             y, n = (
-                _by_prompt(x, starts[first:last] - rows.start)
-                for x in (y, np.ones(y.shape, bool) if n is None else n)
+                _by_prompt(x, starts[first:last] - rows.start) for x in (y, np.ones(y.shape, bool) if n is None else n)
             )
             sums.moments[:, group] += _moments(y, n)
             for place, start in {0: starts[first], len(y) - 1: starts[last - 1]}.items():
@@ -127,7 +121,8 @@ def _moments(y: np.ndarray, n: np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: list[_Sums]) -> _Sums:
-    moments, edges = sum(part.moments for part in parts), {}
+    moments = np.sum([part.moments for part in parts], 0)
+    edges: dict[int, np.ndarray] = {}
     for prompt, piece in (edge for part in parts for edge in part.edges.items()):
         if prompt in edges:  # two pieces of one prompt were counted as two prompts
             pieces = np.stack([edges[prompt], piece], 1)
@@ -135,16 +130,12 @@ def _joined(parts: list[_Sums]) -> _Sums:
             moments = moments + _moments(*piece[:, None]) - _moments(*pieces)
         edges[prompt] = piece
     ends = [*edges][:1] + [*edges][-1:]
-    return _Sums(moments, {prompt: edges[prompt] for prompt in ends})  # type: ignore[arg-type]
+    return _Sums(moments, {prompt: edges[prompt] for prompt in ends})
 
 
-def estimates(
-    moments: da.Array, name: str, dims: Mapping[str, Any], groups: Groups, share: bool
-) -> xr.Dataset:
+def estimates(moments: da.Array, name: str, dims: Mapping[str, Any], groups: Groups, share: bool) -> xr.Dataset:
     """`name`, `low`, `high`, `n` and `prompts`. An empty cell is NaN, as is an interval from one prompt."""
-    results = moments.rechunk({0: -1}).map_blocks(
-        _estimates, share, chunks=((5,), *moments.chunks[1:]), dtype=float
-    )
+    results = moments.rechunk({0: -1}).map_blocks(_estimates, share, chunks=((5,), *moments.chunks[1:]), dtype=float)
     coords = {groups.name or "group": list(groups.labels), **dims}
     variables = dict(zip([name, "low", "high"], results[:3])) | dict(
         zip(["n", "prompts"], results[3:].astype(np.int64))
@@ -165,6 +156,4 @@ def _estimates(moments: np.ndarray, share: bool) -> np.ndarray:
             centre = (mean + Z**2 / (2 * size)) / (1 + Z**2 / size)
             half = Z * np.sqrt(mean * (1 - mean) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
             half = np.where(prompts > 1, half, np.nan)
-    return np.stack(
-        [mean, np.maximum(centre - half, 0), np.minimum(centre + half, 1 if share else np.inf), n, prompts]
-    )
+    return np.stack([mean, np.maximum(centre - half, 0), np.minimum(centre + half, 1 if share else np.inf), n, prompts])

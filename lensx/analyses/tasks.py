@@ -36,18 +36,11 @@ def _transition(dataset: xr.Dataset, groups: Groups) -> xr.Dataset:
     moments = tally(dataset, _transitions, [dataset["option_rank"], dataset["option_id"]], (2,), groups)
     layer = estimates(moments[..., 0], "layer_", {}, groups, False)
     never = estimates(moments[..., 1], "share", {}, groups, True)
-    names = {
-        "layer_": "transition_layer",
-        "low": "transition_low",
-        "high": "transition_high",
-        "n": "transition_n",
-    }
+    names = {"layer_": "transition_layer", "low": "transition_low", "high": "transition_high", "n": "transition_n"}
     return layer[list(names)].rename(names).assign(transition_never=never["n"] - layer["n"])
 
 
-def options(
-    dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None
-) -> xr.Dataset:
+def options(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per layer, each option's `mean_rank` in the whole vocabulary. Also the mean `transition_layer`, and in
     `transition_never` how many rows do not get there."""
     rank, ids = require_array(dataset, "option_rank"), dataset["option_id"].chunk().data
@@ -58,11 +51,7 @@ def options(
     if (lowest == highest).all() and "token_text" in dataset:
         texts = [text.strip() for text in dataset["token_text"].values[lowest]]
         labels = texts if len(set(texts)) == len(texts) else labels
-    note = (
-        f"In {clashing:,} rows, options start with the same token, and cannot be told apart."
-        if clashing
-        else None
-    )
+    note = f"In {clashing:,} rows, options start with the same token, and cannot be told apart." if clashing else None
 
     moments = tally(dataset, _ranks, [rank], rank.shape[1:], groups)
     result = estimates(moments, "mean_rank", {"layer": dataset.layer.values, "option": labels}, groups, False)
@@ -74,18 +63,12 @@ def _outcomes(patched: np.ndarray, target: np.ndarray, source: np.ndarray) -> tu
     return np.stack([in_target, in_source & ~in_target, ~in_target & ~in_source], 2), None
 
 
-def patching(
-    dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None
-) -> xr.Dataset:
+def patching(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per patched layer, the `share` of predictions among the target's options, the source's, or neither."""
     arrays = [require_array(dataset, name) for name in ("patched_id", "option_id", "source_option_id")]
     groups = group_rows(dataset, by, frequencies, judge)
     shared = int(((arrays[1] == arrays[2]) & (arrays[1] >= 0)).any(["option", "source_option"]).sum())
-    note = (
-        f"In {shared:,} pairs, source and target share an option; it counts as the target's."
-        if shared
-        else None
-    )
+    note = f"In {shared:,} pairs, source and target share an option; it counts as the target's." if shared else None
     moments = tally(dataset, _outcomes, arrays, (dataset.sizes["layer"], len(OUTCOMES)), groups)
     result = estimates(moments, "share", {"layer": dataset.layer.values, "outcome": OUTCOMES}, groups, True)
     return described(result.merge(_transition(dataset, groups)), "patching", dataset, groups, note)

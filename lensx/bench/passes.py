@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 import lensx
@@ -20,6 +21,7 @@ from lensx.engine.tokens import context_length
 Row = dict[str, Any]
 Records = Sequence[dict[str, Any]]
 GENERATED = 8
+GOLDEN = (5**0.5 - 1) / 2
 
 
 class Passes:
@@ -62,95 +64,67 @@ class Passes:
     def _ids(self, records: Records) -> list[list[int]]:
         return self.tokenizer([record["text"] for record in records], verbose=False).input_ids
 
-    def _row(self, case: str, tool: str, work: Callable[[Records], Any], records: Records, trial: int) -> Row:
-        """A first run on `trial` records compiles and warms up. A second sizes the timed one to `seconds`."""
-        first, second = (timed(lambda: work(records[:trial]), self.device).seconds for _ in range(2))
-        chosen = records[: max(int(trial * self.seconds / second), trial)]
-        timing = timed(lambda: work(chosen), self.device)
-        row = {
-            "shape": self.shape,
-            "case": case,
-            "tool": tool,
-            "rate": sum(map(len, self._ids(chosen))) / timing.seconds,
-        }
+    def _row(
+        self, case: str, tool: str, work: Callable[[Any], Any], items: Sequence, sizes: list[int], trial: int
+    ) -> Row:
+        """`work` takes the first so many `items`, which have `sizes` tokens. A first run on `trial` of them
+        compiles and warms up, and a second sizes the timed one to `seconds`."""
+        first, second = (timed(lambda: work(items[:trial]), self.device).seconds for _ in range(2))
+        count = max(int(np.searchsorted(np.cumsum(sizes), sum(sizes[:trial]) * self.seconds / second)), trial)
+        timing, tokens = timed(lambda: work(items[:count]), self.device), sum(sizes[:count])
         startup = max(first - second, 0) + self.loading * tool.startswith("lensx")
-        return row | {
-            "unit": "tokens/s",
-            "peak_bytes": timing.peak_bytes,
-            "startup_seconds": startup,
-            "prompts": len(chosen),
-        }
+        row = {"shape": self.shape, "case": case, "tool": tool, "rate": tokens / timing.seconds, "unit": "tokens/s"}
+        return row | {"tokens": tokens, "peak_bytes": timing.peak_bytes, "startup_seconds": startup}
 
     def _ours(
         self, case: str, records: Records, trial: int, job: Any = None, tool: str = "lensx", **options: Any
     ) -> Row:
         # Beside the working directory, as /tmp may be memory and flatter the writing.
         with tempfile.TemporaryDirectory(prefix=".lensx-bench-", dir=".") as scratch:
-            outs = (f"{scratch}/{number}" for number in itertools.count())
+            outs: list[str] = []
             options = {"lens": self.lens, "compile": self.gpu} | options
 
             def work(chosen: Records) -> None:
-                self.stored = (job or lensx.extract)(self.model, chosen, out=next(outs), **options).attrs[
-                    "store"
-                ]
+                outs.append(f"{scratch}/{len(outs)}")
+                (job or lensx.extract)(self.model, chosen, out=outs[-1], **options)
 
-            row = self._row(case, tool, work, records, trial)
-            self.written = lensx.info(self.stored)["disk_bytes"] / sum(
-                map(len, self._ids(records[: row["prompts"]]))
-            )
-            return row
+            row = self._row(case, tool, work, records, list(map(len, self._ids(records))), trial)
+            return row | {"disk_bytes": lensx.info(outs[-1])["disk_bytes"]}
 
-    def _best(
-        self,
-        case: str,
-        tool: str,
-        work: Callable[[Records, int], Any],
-        records: Records,
-        trial: int,
-        budgets: Sequence[int],
-    ) -> Row:
-        rows = [
-            self._row(case, tool, lambda chosen, b=budget: work(chosen, b), records, trial)
-            for budget in budgets
-        ]  # type: ignore[misc]
+    def _peer(self, case: str, tool: str, work: Callable[[Any], Any], records: Records, budgets: Sequence[int]) -> Row:
+        """At its best batch size, already tokenised, and with the little padding that sorting the whole input gives."""
+        rows, ids = [], self._ids(records)
+        for budget in budgets:
+            batches = peers.sorted_batches(ids, budget)
+            # In an order of which any beginning is a fair sample of lengths.
+            batches = [batches[i] for i in np.argsort(np.argsort((0.5 + np.arange(len(batches)) * GOLDEN) % 1))]
+            rows.append(self._row(case, tool, work, batches, [sum(map(len, batch)) for batch in batches], 1))
         return max(rows, key=lambda row: row["rate"])
 
-    def _lenses(
-        self, case: str, records: Records, every: bool, trial: int, alone: bool = True
-    ) -> Iterator[Row]:
-        budgets = ((4096, 8192) if every else (8192, 16384)) if self.gpu else (256, 1024)
-
-        def tuned(chosen: Records, budget: int) -> None:
-            peers.tuned_lens_pass(self.module, self.tuned, self._ids(chosen), every, budget)
-
+    def _lenses(self, case: str, records: Records, every: bool, others: bool = True) -> Iterator[Row]:
+        budgets = ((4096, 8192) if every else (8192, 16384)) if self.gpu else (256,) if every else (1024, 2048)
+        tuned = functools.partial(peers.tuned_lens_pass, self.module, self.tuned, every)
         if self.tuned:
-            yield self._best(case, "tuned-lens", tuned, records, trial, budgets)
-        if self.tuned and alone:
-            yield self._best(case, "one at a time", tuned, records[:64], 2, [1])
-        if self._bridge and alone:
-            yield self._best(
-                case,
-                "TransformerLens",
-                lambda c, b: self._bridge(self._ids(c), every, b),
-                records,
-                trial,
-                budgets[:1],
-            )
+            yield self._peer(case, "tuned-lens", tuned, records, budgets)
+        if self.tuned and others:
+            yield self._peer(case, "one at a time", tuned, records[:32], [1])
+        if self._bridge and others:
+            yield self._peer(case, "TransformerLens", functools.partial(self._bridge, every), records, budgets[:1])
 
     def last(self) -> Iterator[Row]:
-        trial = 512 if self.gpu else 32
-        yield from self._lenses("last", self.texts, False, trial)
+        trial = 1024 if self.gpu else 32
+        yield from self._lenses("last", self.texts, False)
         if self.gpu:
             yield self._ours("last", self.texts, trial, tool="lensx, not compiled", compile=False)
         yield self._ours("last", self.texts, trial)
 
     def all(self) -> Iterator[Row]:
-        yield from self._lenses("all", self.texts, True, 64 if self.gpu else 4)
-        yield self._ours("all", self.texts, 128 if self.gpu else 4, positions="all")
+        yield from self._lenses("all", self.texts, True)
+        yield self._ours("all", self.texts, 256 if self.gpu else 4, positions="all")
 
     def few_shot(self) -> Iterator[Row]:
-        yield from self._lenses("few-shot", self.questions, False, 64 if self.gpu else 8, alone=False)
-        yield self._ours("few-shot", self.questions, 256 if self.gpu else 32)
+        yield from self._lenses("few-shot", self.questions, False, others=False)
+        yield self._ours("few-shot", self.questions, 768 if self.gpu else 32)
 
     def save(self) -> Iterator[Row]:
         ours = self._ours("save", self.texts, 512 if self.gpu else 32, save="residual,mlp")
@@ -167,7 +141,7 @@ class Passes:
             "shape": self.shape,
             "case": "save",
             "tool": "disk's limit",
-            "rate": speed / self.written,
+            "rate": speed * ours["tokens"] / ours["disk_bytes"],
             "unit": "tokens/s",
         }
         yield ours
@@ -184,25 +158,23 @@ class Passes:
         yield self._ours(f"all, {length:,} tokens", records, 1, positions="all", truncate=True)
 
     def generate(self) -> Iterator[Row]:
-        def theirs(chosen: Records, budget: int) -> None:
-            peers.transformers_generate(self.module, self._ids(chosen), GENERATED, budget)
-
-        case, trial = f"generate {GENERATED}", 512 if self.gpu else 32
-        yield self._best(
-            case, "transformers", theirs, self.texts, trial, (16384, 49152) if self.gpu else (1024, 4096)
-        )
-        yield self._ours(case, self.texts, trial, generate=GENERATED)
+        case, theirs = f"generate {GENERATED}", functools.partial(peers.transformers_generate, self.module, GENERATED)
+        yield self._peer(case, "transformers", theirs, self.texts, (16384, 49152) if self.gpu else (4096,))
+        yield self._ours(case, self.texts, 1024 if self.gpu else 32, generate=GENERATED)
 
     def patch(self) -> Iterator[Row]:
-        sources = self.questions[::-1]
+        targets = self.questions[:1024]
+        pairs = list(zip(self._ids(targets[::-1]), self._ids(targets)))
 
-        def theirs(chosen: Records) -> None:
-            for source, target in zip(self._ids(sources[: len(chosen)]), self._ids(chosen)):
-                peers.patch_by_hooks(self.module, self.model.anatomy.blocks, source, target)
+        def theirs(chosen: list[tuple[list[int], list[int]]]) -> None:
+            for pair in chosen:
+                peers.patch_by_hooks(self.module, self.model.anatomy.blocks, *pair)
 
-        yield self._row("patch", "hook per layer", theirs, self.questions, 1)
-        job = lambda model, chosen, **options: lensx.patch(model, sources, chosen, **options)  # noqa: E731
-        yield self._ours("patch", self.questions, 128 if self.gpu else 8, job)
+        def ours(model: Any, chosen: Records, **options: Any) -> None:
+            lensx.patch(model, targets[::-1], chosen, **options)
+
+        yield self._row("patch", "hook per layer", theirs, pairs, [len(target) for _, target in pairs], 1)
+        yield self._ours("patch", targets, 128 if self.gpu else 8, ours)
 
     @torch.no_grad()
     def accuracy(self) -> Iterator[Row]:
@@ -211,9 +183,7 @@ class Passes:
             return
         layer = len(self.tuned) // 2
         with tempfile.TemporaryDirectory() as out:
-            store = lensx.extract(
-                self.model, self.texts[:4], out, lens=self.lens, positions="all", save="residual"
-            )
+            store = lensx.extract(self.model, self.texts[:4], out, lens=self.lens, positions="all", save="residual")
             store = store.isel(layer=layer).compute()
         states = torch.tensor(store["residual"].values, device=self.device)
         exact = [copy.deepcopy(part).double() for part in (self.tuned[layer], self.tuned.unembed)]
@@ -221,9 +191,4 @@ class Passes:
         theirs = self.tuned(states.to(self.module.dtype), layer).log_softmax(1).topk(10)
         ours = (torch.tensor(store[name].values) for name in ("top_id", "top_logprob"))
         for tool, (top_id, top_logprob) in {"tuned-lens": theirs[::-1], "lensx": ours}.items():
-            yield {
-                "shape": self.shape,
-                "case": "accuracy",
-                "tool": tool,
-                **agreement(top_id, top_logprob, truth),
-            }
+            yield {"shape": self.shape, "case": "accuracy", "tool": tool, **agreement(top_id, top_logprob, truth)}

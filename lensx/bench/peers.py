@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from lensx.engine.forward import block_output
 from lensx.kernels.transfer import download
 
+Batches = list[list[Tensor]]
+
 
 def reduce_logits(logits: Tensor, target: Tensor, k: int) -> tuple[Tensor, ...]:
     """Top-k, its log-probabilities, and one target's rank."""
@@ -40,8 +42,9 @@ def random_tuned_lens(model: Any) -> Any:
     return lens
 
 
-def sorted_batches(sequences: Sequence[list[int]], budget: int) -> list[list[Tensor]]:
-    batches: list[list[Tensor]] = [[]]
+def sorted_batches(sequences: Sequence[list[int]], budget: int) -> Batches:
+    """A `budget` of 1 gives one prompt at a time, as both papers' code runs."""
+    batches: Batches = [[]]
     for sequence in sorted(sequences, key=len):
         if batches[-1] and (len(batches[-1]) + 1) * len(sequence) > budget:
             batches.append([])
@@ -58,9 +61,8 @@ def _padded(batch: list[Tensor], every: bool, device: torch.device) -> tuple[Ten
 
 
 @torch.no_grad()
-def tuned_lens_pass(model: Any, lens: Any, sequences: Sequence[list[int]], every: bool, budget: int) -> None:
-    """A `budget` of 1 runs one prompt at a time, as both papers' code does."""
-    for batch in sorted_batches(sequences, budget):
+def tuned_lens_pass(model: Any, lens: Any, every: bool, batches: Batches) -> None:
+    for batch in batches:
         ids, wanted = _padded(batch, every, model.device)
         *early, normed = model.base_model(ids, output_hidden_states=True, use_cache=False).hidden_states
         final = model.get_output_embeddings()(normed[wanted])
@@ -71,9 +73,7 @@ def tuned_lens_pass(model: Any, lens: Any, sequences: Sequence[list[int]], every
                 download(kept)
 
 
-def transformer_lens_pass(
-    model: Any, tokenizer: Any
-) -> Callable[[Sequence[list[int]], bool, int], None] | None:
+def transformer_lens_pass(model: Any, tokenizer: Any) -> Callable[[bool, Batches], None] | None:
     """Its logit lens, top-k only; None if version 4 is not installed."""
     try:
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -81,33 +81,22 @@ def transformer_lens_pass(
     except ImportError:
         return None
     own = copy.deepcopy(model)  # the bridge rewires the model that it is given
-    bridge = build_bridge_from_module(
-        own, type(model).__name__, hf_config=own.config, dtype=model.dtype
-    ).eval()
+    bridge = build_bridge_from_module(own, type(model).__name__, hf_config=own.config, dtype=model.dtype).eval()
 
     @torch.no_grad()
-    def run(sequences: Sequence[list[int]], every: bool, budget: int) -> None:
-        for batch in sorted_batches(sequences, budget):
+    def run(every: bool, batches: Batches) -> None:
+        for batch in batches:
             ids = pad_sequence(batch, batch_first=True).to(model.device)
-            logit_lens(
-                bridge,
-                ids,
-                positions=None if every else -1,
-                return_type="log_probs",
-                top_k=10,
-                chunk_size=2048,
-            )
+            logit_lens(bridge, ids, positions=None if every else -1, return_type="log_probs", top_k=10, chunk_size=2048)
 
     return run
 
 
 @torch.no_grad()
-def transformers_generate(model: Any, sequences: Sequence[list[int]], count: int, budget: int) -> None:
-    for batch in sorted_batches(sequences, budget):
+def transformers_generate(model: Any, count: int, batches: Batches) -> None:
+    for batch in batches:
         ids = pad_sequence(batch, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
-        model.generate(
-            ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=count, do_sample=False, pad_token_id=0
-        )
+        model.generate(ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=count, do_sample=False, pad_token_id=0)
 
 
 @torch.no_grad()
@@ -120,9 +109,7 @@ def patch_by_hooks(model: Any, blocks: Sequence[Any], source: list[int], target:
             return lambda _, args: visit(layer, args[0])
 
         hooks = [block.register_forward_pre_hook(before(layer)) for layer, block in enumerate(blocks)]
-        hooks.append(
-            blocks[-1].register_forward_hook(lambda _, a, out: visit(len(blocks), block_output(out)))
-        )
+        hooks.append(blocks[-1].register_forward_hook(lambda _, a, out: visit(len(blocks), block_output(out))))
         logits = model(torch.tensor([ids], device=model.device), use_cache=False, logits_to_keep=1).logits
         for hook in hooks:
             hook.remove()

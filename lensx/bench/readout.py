@@ -18,16 +18,11 @@ def agreement(top_id: Tensor, top_logprob: Tensor, truth: Tensor) -> dict[str, f
     """With float64 log-probabilities: the share of rows with the same ten best in order, and the worst error."""
     top_id, top_logprob = top_id.to(truth.device).long(), top_logprob.to(truth.device)
     same = (top_id[..., :10] == truth.topk(10).indices).all(-1).double().mean()
-    return {
-        "same_top_10": float(same),
-        "logprob_error": float((top_logprob - truth.gather(-1, top_id)).abs().max()),
-    }
+    return {"same_top_10": float(same), "logprob_error": float((top_logprob - truth.gather(-1, top_id)).abs().max())}
 
 
 @torch.no_grad()
-def readout_rows(
-    shape: str, device: torch.device, dtype: torch.dtype, seconds: float
-) -> Iterator[dict[str, Any]]:
+def readout_rows(shape: str, device: torch.device, dtype: torch.dtype, seconds: float) -> Iterator[dict[str, Any]]:
     config, gpu = config_of(shape), device.type == "cuda"
     vocab, hidden = config.vocab_size, config.hidden_size
     rows, block = (16896, 4224) if gpu else (1024, 128)
@@ -42,19 +37,16 @@ def readout_rows(
     def row(case: str, tool: str, work: Any, checked: bool = True) -> dict[str, Any]:
         timing = sustained(work, device, seconds)
         figures = {"rate": 2 * rows * hidden * vocab / timing.seconds / 1e12, "unit": "TFLOP/s"}
-        figures |= agreement(*(part[:128] for part in work()[:2]), truth) if checked else {}
+        if checked:
+            top_id, top_logprob, *_ = work()
+            figures |= agreement(top_id[:128], top_logprob[:128], truth)
         return {"shape": shape, "case": case, "tool": tool, **figures, "peak_bytes": timing.peak_bytes}
 
     def step(states: Tensor, target: Tensor, k: int) -> tuple[Tensor, ...]:
         return reduce_logits(states @ padded.T, target, k)
 
     peer = torch.compile(step, dynamic=False) if gpu else step
-    yield row(
-        "readout k=10",
-        "bare matmul",
-        lambda: [(part @ padded.T).shape for part in theirs.split(block)],
-        False,
-    )
+    yield row("readout k=10", "bare matmul", lambda: [(part @ padded.T).shape for part in theirs.split(block)], False)
 
     def run_peer(k: int) -> tuple[Tensor, ...]:
         with torch._dynamo.config.patch(recompile_limit=64):

@@ -12,20 +12,14 @@ from lensx.errors import LensxError
 
 
 def _llama(hidden: int, neurons: int, blocks: int, heads: int, key_heads: int, vocab: int) -> dict[str, Any]:
-    sizes = {
-        "hidden_size": hidden,
-        "intermediate_size": neurons,
-        "num_hidden_layers": blocks,
-        "vocab_size": vocab,
-    }
+    sizes = {"hidden_size": hidden, "intermediate_size": neurons, "num_hidden_layers": blocks, "vocab_size": vocab}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "max_position_embeddings": 8192}
     return {"model_type": "llama", **sizes}
 
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama3-8b": _llama(4096, 14336, 32, 32, 8, 128256),
-    "pythia-6.9b": _llama(4096, 16384, 32, 32, 32, 50432)
-    | {"model_type": "gpt_neox", "max_position_embeddings": 2048},
+    "pythia-6.9b": _llama(4096, 16384, 32, 32, 32, 50432) | {"model_type": "gpt_neox", "max_position_embeddings": 2048},
     "gpt2-xl": {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25},
     "gpt2": {"model_type": "gpt2"},
     "smollm2-135m": _llama(576, 1536, 30, 9, 3, 49152),

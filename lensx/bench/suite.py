@@ -47,11 +47,7 @@ def bench(
         if prompts
         else [{"text": t} for t in random_texts(8192, 66)]
     )
-    asked = (
-        [record.fields for record in Prompts(questions, limit=50_000)]
-        if questions
-        else random_questions(2048)
-    )
+    asked = [record.fields for record in Prompts(questions, limit=50_000)] if questions else random_questions(2048)
     if tokenizer:
         splitter = names.pretrained(transformers.AutoTokenizer, names.ALIASES.get(tokenizer, tokenizer), None)
     else:
@@ -61,13 +57,15 @@ def bench(
     for shape in shapes:
         passes = None
         for case in cases or CASES:
-            log.info(f"{shape}: {case}")
             with quiet():
                 if case == "readout":
-                    rows += readout_rows(shape, place, dtype, seconds / 5)
-                    continue
-                passes = passes or Passes(shape, splitter, texts, asked, place, dtype, seconds)
-                rows += getattr(passes, case.replace("-", "_"))()
+                    measured = list(readout_rows(shape, place, dtype, seconds / 5))
+                else:
+                    passes = passes or Passes(shape, splitter, texts, asked, place, dtype, seconds)
+                    measured = list(getattr(passes, case.replace("-", "_"))())
+            rows += measured
+            rates = [f"{row['tool']} {row['rate']:,.5g}" for row in measured if "rate" in row]
+            log.info(f"{shape}, {case}: {'; '.join(rates) or 'done'}")
         del passes
         gc.collect()
         torch.cuda.empty_cache()
@@ -77,9 +75,7 @@ def bench(
 
 
 def _compare(rows: list[dict[str, Any]]) -> None:
-    rates = {
-        row["tool"]: row["rate"] for row in rows if "rate" in row and not row["tool"].startswith("lensx")
-    }
+    rates = {row["tool"]: row["rate"] for row in rows if "rate" in row and not row["tool"].startswith("lensx")}
     limit = next((rates.pop(tool) for tool in _LIMITS if tool in rates), None)
     for row in rows:
         if "rate" in row and row["tool"].startswith("lensx"):
@@ -89,9 +85,7 @@ def _compare(rows: list[dict[str, Any]]) -> None:
 
 def _machine(device: torch.device) -> dict[str, str]:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    installed = {
-        dist.name.replace("_", "-"): dist.version for dist in [*importlib.metadata.distributions()][::-1]
-    }
+    installed = {dist.name.replace("_", "-"): dist.version for dist in [*importlib.metadata.distributions()][::-1]}
     packages = ("lensx", "torch", "triton", "transformers", "tuned-lens", "transformer-lens")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return {"device": hardware, **{name: installed[name] for name in packages if name in installed}}

@@ -24,15 +24,11 @@ class _Commands(click.Group):
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise
-            fix = " Free some space, and run the same command again." * (
-                error.errno in (errno.ENOSPC, errno.EDQUOT)
-            )
+            fix = " Free some space, and run the same command again." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
             raise click.ClickException(visible(f"{first_line(error)}.{fix}")) from error
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(lensx.__version__)
 def main() -> None:
     """See what every layer of a language model predicts."""

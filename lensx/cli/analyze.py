@@ -24,13 +24,9 @@ _LIST = "\b\n" + "\n".join(f"{name:<17} {analysis.reading}" for name, analysis i
 @click.option(
     "--by", metavar="COLUMN", help="Any column, or pos, fact-token, fact-token-forced, wrong-fact, frequency."
 )
-@click.option(
-    "--frequencies", metavar="FILE", help="From `lensx frequencies`.  [default: the store's own prompts]"
-)
+@click.option("--frequencies", metavar="FILE", help="From `lensx frequencies`.  [default: the store's own prompts]")
 @click.option("--judge", metavar="FILE|COLUMN", help="What marks facts for --by wrong-fact.  [default: fact]")
-@click.option(
-    "--top", type=click.IntRange(min=0), metavar="N", help="Tokens in top-tokens and mean-probability."
-)
+@click.option("--top", type=click.IntRange(min=0), metavar="N", help="Tokens in top-tokens and mean-probability.")
 @click.option("--partial", is_flag=True, help="Read the finished part of a store that is still being built.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster.")
 def analyze(
@@ -50,9 +46,7 @@ def analyze(
     if unknown := set(given) - set(inspect.signature(analysis).parameters):
         raise LensxError(f"{name} takes no --{unknown.pop()}. Drop it.")
     with require("distributed", "cluster").Client(scheduler) if scheduler else contextlib.nullcontext():
-        results = computed(
-            [analysis(lensx.open(store, partial=partial), **given) for store in stores or [None]]
-        )
+        results = computed([analysis(lensx.open(store, partial=partial), **given) for store in stores or [None]])
     if format_ == "table":
         for result in results:
             _print_wide(result, results)
@@ -73,17 +67,12 @@ def _print_wide(result: Any, among: list[Any]) -> None:
     series = spec.series or by
     for label in result[by].values if by and spec.series else [None]:
         part = result if label is None else result.sel({by: label})
-        click.secho(
-            visible(f"{spec.label}: {title(result, among)}" + (f", {by} {label}" if label else "")), bold=True
-        )
+        click.secho(visible(f"{spec.label}: {title(result, among)}" + (f", {by} {label}" if label else "")), bold=True)
         part = (part if series else part.expand_dims(series := "value")).transpose(spec.along, series)
-        down, across = (
-            [_label(part, dim, i) for i in range(part.sizes[dim])] for dim in (spec.along, series)
-        )
+        down, across = ([_label(part, dim, i) for i in range(part.sizes[dim])] for dim in (spec.along, series))
         cells = zip(part[spec.value].values.tolist(), ((part["high"] - part["low"]) / 2).values.tolist())
         rows = [
-            [name, *(number(v) + f" ±{number(h)}" * (h == h) for v, h in zip(*row))]
-            for name, row in zip(down, cells)
+            [name, *(number(v) + f" ±{number(h)}" * (h == h) for v, h in zip(*row))] for name, row in zip(down, cells)
         ]
         fewest, most = part["n"].values.min(0).tolist(), part["n"].values.max(0).tolist()
         sizes = ["n", *(number(a) + f"-{number(b)}" * (a < b) for a, b in zip(fewest, most))]
@@ -92,9 +81,7 @@ def _print_wide(result: Any, among: list[Any]) -> None:
             layer, low, high, n, never = (
                 number(part[f"transition_{x}"].item()) for x in ("layer", "low", "high", "n", "never")
             )
-            click.echo(
-                f"Mean transition layer: {layer} ({low} to {high}) in {n} rows; {never} never get there."
-            )
+            click.echo(f"Mean transition layer: {layer} ({low} to {high}) in {n} rows; {never} never get there.")
         click.echo()
     click.echo("\n".join(map(visible, ["± is half of a 95% interval over prompts.", *result.attrs["notes"]])))
 

@@ -20,24 +20,15 @@ _COLUMNS = {
 
 
 @click.command()
+@click.option("--shape", "shapes", multiple=True, help="llama3-8b, pythia-6.9b, gpt2-xl, gpt2 or smollm2-135m.")
 @click.option(
-    "--shape", "shapes", multiple=True, help="llama3-8b, pythia-6.9b, gpt2-xl, gpt2 or smollm2-135m."
-)
-@click.option(
-    "--case",
-    "cases",
-    multiple=True,
-    help="readout, last, all, few-shot, save, long, generate, patch, accuracy.",
+    "--case", "cases", multiple=True, help="readout, last, all, few-shot, save, long, generate, patch, accuracy."
 )
 @click.option("--prompts", metavar="FILE", help="Any prompt file.  [default: made-up text]")
 @click.option("--questions", metavar="FILE", help="Few-shot prompts with options.  [default: made-up ones]")
-@click.option(
-    "--tokenizer", metavar="NAME", help="A model's tokenizer.  [default: one trained on the prompts]"
-)
+@click.option("--tokenizer", metavar="NAME", help="A model's tokenizer.  [default: one trained on the prompts]")
 @click.option("--device", help="cpu, cuda or cuda:N.")
-@click.option(
-    "--seconds", default=5.0, show_default=True, help="About how long to time each tool on each case."
-)
+@click.option("--seconds", default=5.0, show_default=True, help="About how long to time each tool on each case.")
 @click.option("--json", "json_", metavar="FILE", help="Also write the figures as JSON.")
 def bench(json_: str | None, **given: Any) -> None:
     """Time lensx beside its peers, on real shapes with random weights."""
@@ -48,12 +39,7 @@ def bench(json_: str | None, **given: Any) -> None:
     print_grid(
         ["shape", "case", "tool", "rate", *(heading for heading, _ in _COLUMNS.values())],
         (
-            [
-                row["shape"],
-                row["case"],
-                row["tool"],
-                f"{number(row['rate'])} {row['unit']}" if "rate" in row else "",
-            ]
+            [row["shape"], row["case"], row["tool"], f"{number(row['rate'])} {row['unit']}" if "rate" in row else ""]
             + [show(row[name]) if name in row else "" for name, (_, show) in _COLUMNS.items()]  # type: ignore[operator]
             for row in report["rows"]
         ),

@@ -15,17 +15,11 @@ _into_a_store = options.together(
     click.option("--top-k", default=10, show_default=True, help="Best tokens to keep of each layer."),
     options.text_column,
     options.chat,
-    click.option(
-        "--truncate", is_flag=True, help="Keep the end of a prompt that is too long, rather than refuse it."
-    ),
+    click.option("--truncate", is_flag=True, help="Keep the end of a prompt that is too long, rather than refuse it."),
     options.limit,
     options.gpus,
-    click.option(
-        "--compile/--no-compile", default=None, help="Compile the blocks.  [default: in long GPU jobs]"
-    ),
-    click.option(
-        "--unit-rows", type=options.POSITIVE, metavar="N", help="Rows per unit of work: a power of two."
-    ),
+    click.option("--compile/--no-compile", default=None, help="Compile the blocks.  [default: in long GPU jobs]"),
+    click.option("--unit-rows", type=options.POSITIVE, metavar="N", help="Rows per unit of work: a power of two."),
 )
 
 
@@ -42,9 +36,7 @@ _into_a_store = options.together(
 @click.option("--generate", default=0, metavar="N", help="Also generate N tokens greedily.")
 @click.option("--save", multiple=True, metavar="LIST", help="Any of residual,mlp,mean-probability.")
 @_into_a_store
-@click.option(
-    "--dry-run", is_flag=True, help="Check the prompts, and say what the job needs. Loads no weights."
-)
+@click.option("--dry-run", is_flag=True, help="Check the prompts, and say what the job needs. Loads no weights.")
 def extract(dry_run: bool, save: tuple[str, ...], **given: Any) -> None:
     """Read every layer's predictions into a store. The same command resumes."""
     given["save"] = ",".join(save)
@@ -81,9 +73,7 @@ def frequencies(**given: Any) -> None:
 @click.command()
 @click.argument("store", required=False)
 @options.model
-@click.option(
-    "--out", required=True, metavar="FILE", help="For `lensx analyze --by wrong-fact --judge FILE`."
-)
+@click.option("--out", required=True, metavar="FILE", help="For `lensx analyze --by wrong-fact --judge FILE`.")
 def judge(**given: Any) -> None:
     """Have an instruction-tuned model mark the facts among a store's wrong answers."""
     log.info(f"Wrote {given['out']}: {lensx.judge(**given):,} wrong answers, model-labelled.")

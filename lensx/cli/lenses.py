@@ -18,13 +18,9 @@ def lens() -> None:
 @options.model
 @options.corpus
 @click.option("--out", metavar="DIR", help="[default: a cache, where --lens auto finds it]")
-@click.option(
-    "--tokens", type=options.POSITIVE, metavar="N", help="[default: 50,000 on a CPU, 2,000,000 on a GPU]"
-)
+@click.option("--tokens", type=options.POSITIVE, metavar="N", help="[default: 50,000 on a CPU, 2,000,000 on a GPU]")
 @click.option("--steps", type=click.IntRange(min=0), metavar="N", help="KL steps.  [default: one pass]")
-@click.option(
-    "--mask-token", metavar="TEXT", help="Cut this token's part in the loss 1,000-fold, as in ' the'."
-)
+@click.option("--mask-token", metavar="TEXT", help="Cut this token's part in the loss 1,000-fold, as in ' the'.")
 @click.option("--mask", type=click.Choice(["positions", "term"]), default="positions", show_default=True)
 @options.text_column
 @options.seed
@@ -38,9 +34,7 @@ def train(**given: Any) -> None:
 @options.model
 @options.corpus
 @options.lens
-@click.option(
-    "--tokens", type=options.POSITIVE, metavar="N", help="[default: 4,096 on a CPU, 65,536 on a GPU]"
-)
+@click.option("--tokens", type=options.POSITIVE, metavar="N", help="[default: 4,096 on a CPU, 65,536 on a GPU]")
 @click.option("--all-text", is_flag=True, help="Read any passage, not only those that training holds out.")
 @options.text_column
 @options.output_format("table", "csv", "json")

@@ -38,37 +38,25 @@ def refuse_overwriting(inputs: Sequence[Any], out: str) -> None:
 
 
 def output_format(*choices: str) -> Decorator:
-    return click.option(
-        "--format", "format_", type=click.Choice(choices), default=choices[0], show_default=True
-    )
+    return click.option("--format", "format_", type=click.Choice(choices), default=choices[0], show_default=True)
 
 
 model_name = together(
-    click.option(
-        "--model", required=True, metavar="NAME", help="A hub id, a folder, or an alias such as gpt2."
-    ),
+    click.option("--model", required=True, metavar="NAME", help="A hub id, a folder, or an alias such as gpt2."),
     click.option("--revision", help="A branch, tag or commit of a hub model."),
 )
 placement = together(
-    click.option(
-        "--device", help="cpu, cuda, cuda:N, or auto to spread the model.  [default: cuda if there is one]"
-    ),
-    click.option(
-        "--dtype", help="float32, float16 or bfloat16.  [default: float32 on a CPU, 16 bits on a GPU]"
-    ),
+    click.option("--device", help="cpu, cuda, cuda:N, or auto to spread the model.  [default: cuda if there is one]"),
+    click.option("--dtype", help="float32, float16 or bfloat16.  [default: float32 on a CPU, 16 bits on a GPU]"),
 )
 model = together(model_name, placement)
 lens = click.option(
     "--lens", default="auto", show_default=True, help="auto, logit, tuned, a folder, a file or a hub id."
 )
-text_column = click.option(
-    "--text-column", metavar="C", help="The column with the text.  [default: text or prompt]"
-)
+text_column = click.option("--text-column", metavar="C", help="The column with the text.  [default: text or prompt]")
 limit = click.option("--limit", type=POSITIVE, metavar="N", help="Take only the first N records.")
 seed = click.option("--seed", default=0, show_default=True, type=click.IntRange(min=0))
-chat = click.option(
-    "--chat", is_flag=True, help="Wrap each prompt as a user's message, in the model's template."
-)
+chat = click.option("--chat", is_flag=True, help="Wrap each prompt as a user's message, in the model's template.")
 gpus = click.option("--gpus", type=POSITIVE, metavar="N", help="How many GPUs to use.  [default: all]")
 corpus = files("--corpus", "Texts.")
 plot = click.option("--plot", metavar="FILE", help="Also draw it: .png, .pdf or .svg.")

@@ -24,18 +24,13 @@ def print_grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def print_records(records: Sequence[Mapping[str, Any]], format_: str) -> None:
-    records = [
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()}
-        for r in records
-    ]
+    records = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in records]
     names = list(dict.fromkeys(name for record in records for name in record))
     if format_ == "json":
         click.echo("[\n" + ",\n".join(map(json.dumps, records)) + "\n]")
     elif format_ == "csv":
-        lines = [names, *([record.get(name) for name in names] for record in records)]
-        csv.writer(sys.stdout, lineterminator="\n").writerows(
-            [_inert(cell) for cell in line] for line in lines
-        )
+        lines: list[list[Any]] = [names, *([record.get(name) for name in names] for record in records)]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(cell) for cell in line] for line in lines)
     else:
         print_grid(names, ([number(record.get(name)) for name in names] for record in records))
 
@@ -45,9 +40,7 @@ def print_fields(fields: Mapping[str, Any], format_: str) -> None:
         click.echo(json.dumps(fields, indent=2))
         return
     shown = {
-        name.removesuffix("_bytes").replace("_", " "): (name, v)
-        for name, v in fields.items()
-        if v not in (None, [])
+        name.removesuffix("_bytes").replace("_", " "): (name, v) for name, v in fields.items() if v not in (None, [])
     }
     for label, (name, value) in shown.items():
         if isinstance(value, Mapping | list):

@@ -20,9 +20,7 @@ def _builder(*aliases: str) -> options.Decorator:
         prompts.command(),
         click.argument("files", nargs=-1, metavar="FILE..."),
         click.option(*aliases, "more", multiple=True, hidden=True),
-        click.option(
-            "--out", required=True, metavar="FILE", help="Where to write the prompts, as JSON Lines."
-        ),
+        click.option("--out", required=True, metavar="FILE", help="Where to write the prompts, as JSON Lines."),
         options.limit,
     )
 
@@ -46,9 +44,7 @@ def _items(context: click.Context, option: click.Parameter, text: str | None) ->
 
 @_builder("--corpus")
 @click.option("--count", type=options.POSITIVE, metavar="N", help="Keep a uniform sample of N.")
-@click.option(
-    "--per-paragraph", default=1, show_default=True, type=options.POSITIVE, help="Cuts of each paragraph."
-)
+@click.option("--per-paragraph", default=1, show_default=True, type=options.POSITIVE, help="Cuts of each paragraph.")
 @options.text_column
 @options.seed
 def prefixes(**given: Any) -> None:
@@ -74,11 +70,7 @@ def choices(template: str | None, options_: list[str], labels: list[str], **give
     """Few-shot prompts of a task with fixed options."""
     meanings = {label: option for label, _, option in (item.partition("=") for item in labels)}
     _build(
-        lensx.choices,
-        template=template and template.replace(r"\n", "\n"),
-        options=options_,
-        labels=meanings,
-        **given,
+        lensx.choices, template=template and template.replace(r"\n", "\n"), options=options_, labels=meanings, **given
     )
 
 

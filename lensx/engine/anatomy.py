@@ -22,17 +22,11 @@ class Anatomy:
     def of(cls, model: nn.Module) -> "Anatomy":
         config = model.config.get_text_config()  # type: ignore[union-attr,operator]
         head = model.get_output_embeddings()  # type: ignore[operator]
-        lists = [
-            m
-            for m in model.modules()
-            if isinstance(m, nn.ModuleList) and not _is_of_another_modality(model, m)
-        ]
+        lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and not _is_of_another_modality(model, m)]
         depths = {getattr(config, name, None) for name in ("num_hidden_layers", "decoder_layers")}
         stacks = [stack for stack in lists if len(stack) in depths]
         if head is None or not stacks or model.config.is_encoder_decoder:  # type: ignore[union-attr]
-            raise LensxError(
-                f"lensx cannot read {type(model).__name__}: it needs one stack of blocks and a head."
-            )
+            raise LensxError(f"lensx cannot read {type(model).__name__}: it needs one stack of blocks and a head.")
         stack = max(stacks, key=_parameters)
         paths = [_down_projection(block, config.hidden_size) for block in stack]
         widths = {_features(block.get_submodule(path))[0] for block, path in zip(stack, paths)}

@@ -30,9 +30,7 @@ class Cache:
 
     def extend(self, call: int, cached: int, *new: Tensor) -> tuple[Tensor, ...]:
         if call == len(self.layers):
-            self.layers.append(
-                tuple(x.new_empty(self.capacity, len(x), x.shape[2]).transpose(0, 1) for x in new)
-            )
+            self.layers.append(tuple(x.new_empty(self.capacity, len(x), x.shape[2]).transpose(0, 1) for x in new))
         end = cached + new[0].shape[1]
         for held, x in zip(self.layers[call], new):
             held[:, cached:end] = x
@@ -71,9 +69,7 @@ def _attend(
     if run.cache:
         key, value = run.cache.extend(run.calls, run.visibility.cached, key, value)
     run.calls += 1
-    return tree_attention(
-        query[0], key, value, run.visibility, scale, window or None, softcap or None, sinks
-    )[None]
+    return tree_attention(query[0], key, value, run.visibility, scale, window or None, softcap or None, sinks)[None]
 
 
 @_attend.register_fake
@@ -104,9 +100,7 @@ def _attention(
     softcap: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    tensors = [
-        name for name, extra in extras.items() if isinstance(extra, Tensor) and name not in _UNDERSTOOD
-    ]
+    tensors = [name for name, extra in extras.items() if isinstance(extra, Tensor) and name not in _UNDERSTOOD]
     if tensors or not (attention_mask is None or isinstance(attention_mask, _Window)):
         raise NotPackable("its attention takes a mask or bias of its own")
     scale = query.shape[3] ** -0.5 if scaling is None else scaling

@@ -1,6 +1,7 @@
 """One batch of a unit on the device. Nothing here makes the host wait; `Result.deliver` does."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,12 +35,8 @@ class Result:
         """Fills in the unit's arrays, and returns how many of its rows that makes."""
         if self.arrived:
             self.arrived.synchronize()
-        predictions = [
-            self.values[name].numpy() for name in ("generated", "patched_id") if name in self.values
-        ]
-        if not np.isfinite(self.values["entropy"].numpy()).all() or any(
-            (ids < 0).any() for ids in predictions
-        ):
+        predictions = [self.values[name].numpy() for name in ("generated", "patched_id") if name in self.values]
+        if not np.isfinite(self.values["entropy"].numpy()).all() or any((ids < 0).any() for ids in predictions):
             raise not_finite(self.dtype)
         for name, values in self.values.items():
             if name == "generated":
@@ -61,13 +58,7 @@ class Computer:
     budget: int
 
     def __call__(self, unit: Unit, batch: Batch) -> Result:
-        compute = (
-            self._patch
-            if self.settings.patch
-            else self._generate
-            if self.settings.generate
-            else self._read_once
-        )
+        compute = self._patch if self.settings.patch else self._generate if self.settings.generate else self._read_once
         rows, values = compute(unit, batch, unit.rows_of(batch))
         values = {name: download(value) for name, value in values.items()}
         arrived = torch.cuda.Event(blocking=True) if self.runner.device.type == "cuda" else None
@@ -76,7 +67,7 @@ class Computer:
         return Result(batch.members, rows, values, self.runner.dtype, arrived)
 
     @property
-    def _options(self) -> dict[str, bool]:
+    def _options(self) -> dict[str, Any]:
         return {"mlp": "mlp" in self.settings.save, "compiled": self.compiled}
 
     def _upload(self, array: np.ndarray) -> Tensor:
@@ -90,15 +81,14 @@ class Computer:
             _, first, inverse = np.unique(inverse << 32 | target + 1, return_index=True, return_inverse=True)
         if len(first) == len(rows) or "mean-probability" in self.settings.save:
             return rows, self._read(unit, self.runner.states(batch.wanting(tokens), **self._options), rows)
-        values = self._read(
-            unit, self.runner.states(batch.wanting(tokens[first]), **self._options), rows[first]
-        )
+        values = self._read(unit, self.runner.states(batch.wanting(tokens[first]), **self._options), rows[first])
         spread = self._upload(inverse)
         return rows, {name: value[spread] for name, value in values.items()}
 
     def _generate(self, unit: Unit, batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
         every_step = self.settings.positions == "generated"
-        spans, steps, tokens = [unit.spans[member] for member in batch.members], [], []
+        spans, tokens = [unit.spans[member] for member in batch.members], []
+        steps: list[States] = []
         for states, chosen in generate(self.runner, batch, spans, self.settings.generate, **self._options):
             steps += [states] * (every_step or not steps)
             tokens.append(chosen)
@@ -107,25 +97,17 @@ class Computer:
             rows = (rows[:, None] + np.arange(len(steps))).ravel()
             ends = (generated[..., None] == self._upload(np.array(self.end_tokens, np.int32))).any(2)
             counted = (ends.cumsum(1) <= ends).ravel()
-        states = States(
-            *(None if parts[0] is None else torch.stack(parts, 2).flatten(1, 2) for parts in zip(*steps))
-        )  # type: ignore[arg-type]
+        states = States.interleaved(steps)
         return rows, self._read(unit, states, rows, counted) | {"generated": generated}
 
     def _patch(self, unit: Unit, batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
-        sources, targets = (
-            [spans[member] for member in batch.members] for spans in (unit.sources, unit.spans)
-        )
+        sources, targets = ([spans[member] for member in batch.members] for spans in (unit.sources, unit.spans))
         states, patched = run_patched(self.runner, sources, targets, self.budget, compiled=self.compiled)
         return rows, self._read(unit, states, rows) | {"patched_id": patched}
 
-    def _read(
-        self, unit: Unit, states: States, rows: np.ndarray, counted: Tensor | None = None
-    ) -> dict[str, Tensor]:
+    def _read(self, unit: Unit, states: States, rows: np.ndarray, counted: Tensor | None = None) -> dict[str, Tensor]:
         targets = self._upload(unit.targets[rows])
-        reading = read_layers(
-            self.runner.reader, states.residual, self.translators, targets, self.settings.top_k
-        )
+        reading = read_layers(self.runner.reader, states.residual, self.translators, targets, self.settings.top_k)
         values = {"top_id": reading.top_id, "top_logprob": reading.top_logprob, "entropy": reading.entropy}
         options = unit.arrays["option_id"].shape[1] if "option_id" in unit.arrays else 0
         for name, of_targets in [("rank", reading.rank), ("logprob", reading.logprob)]:

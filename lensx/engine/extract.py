@@ -63,7 +63,7 @@ def extract(
         _ = model.runner, lens.translators(model)
     began = time.monotonic()
     plan = adopt_plan(folder, planned.plan)
-    write_prompts(folder, planned.columns, planned.tables())
+    write_prompts(folder, planned.columns, planned.tables)
     if done := committed_units(folder):
         log.info(f"Resuming {folder}: {len(done):,} of {len(plan.units):,} units are done.")
     if count == 1:
@@ -93,22 +93,16 @@ def patch(
     return extract(model, Pairs(source, target, text_column, limit), out, **options)
 
 
-def estimate(
-    model: Any, prompts: Any, out: str | os.PathLike | None = None, **options: Any
-) -> dict[str, Any]:
+def estimate(model: Any, prompts: Any, out: str | os.PathLike | None = None, **options: Any) -> dict[str, Any]:
     """What `extract` would make and need. Checks every prompt, but loads no weight and writes nothing."""
     model, lens, planned = _plan(model, prompts, **options)
     plan, settings = planned.plan, Settings.of(planned.plan.request)
     arrays = [schema.ARRAYS[name] for name in plan.arrays]
     narrow = model.dtype == torch.bfloat16  # half of each stored float32 is zeros
-    per_row = sum(
-        array.bytes_per_row(plan.sizes) // (1 + (narrow and array.is_activation)) for array in arrays
-    )
+    per_row = sum(array.bytes_per_row(plan.sizes) // (1 + (narrow and array.is_activation)) for array in arrays)
     per_unit = ("probability_moments" in plan.arrays) * 12 * plan.sizes["layer"] * plan.sizes["vocab"]
     batch = min(max(batch_tokens(model, plan, settings), planned.longest), plan.tokens)
-    working = batch * bytes_per_token(
-        model, plan.rows / plan.tokens, "mlp" in settings.save, settings.generate > 0
-    )
+    working = batch * bytes_per_token(model, plan.rows / plan.tokens, "mlp" in settings.save, settings.generate > 0)
     unit_bytes = plan.rows_in(0) * sum(array.bytes_per_row(plan.sizes) for array in arrays)
     return {
         "store": str(out or _default_out(planned)),
@@ -160,8 +154,6 @@ def _default_out(planned: Planned) -> Path:
     label = re.sub(r"[^\w.-]+", "-", f"{Path(plan.request['model']).name[:60]}-{planned.prompts.name[:60]}")
     out = RUNS / f"{label}-{digest(plan.request)[:8]}"
     folder = Folder(out)
-    if (
-        folder.has(schema.GROUP) and Plan.read(folder).lens["hash"] != plan.lens["hash"]
-    ):  # `auto` found a new lens
+    if folder.has(schema.GROUP) and Plan.read(folder).lens["hash"] != plan.lens["hash"]:  # `auto` found a new lens
         return RUNS / f"{label}-{digest([plan.request, plan.lens['hash']])[:8]}"
     return out

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,13 @@ Edit = Callable[[int, Tensor], None]  # given a layer and its [tokens, hidden] s
 class States(NamedTuple):
     residual: Tensor  # [layers, rows, hidden]
     mlp: Tensor | None  # [blocks, rows, neurons]
+
+    @classmethod
+    def interleaved(cls, steps: Sequence["States"]) -> "States":
+        """Row 0 of every step, then row 1 of every step, and so on."""
+        mlps = [step.mlp for step in steps if step.mlp is not None]
+        residual = torch.stack([step.residual for step in steps], 2).flatten(1, 2)
+        return cls(residual, torch.stack(mlps, 2).flatten(1, 2) if mlps else None)
 
 
 class _Done(Exception):
@@ -142,13 +149,9 @@ class Forward:
             for gelu in self._gelus:
                 stack.enter_context(_replaced(gelu, _gelu))
             if mlp:
-                taps += [
-                    stack.enter_context(_tapped(block, self.anatomy.down_projection)) for block in blocks
-                ]
+                taps += [stack.enter_context(_tapped(block, self.anatomy.down_projection)) for block in blocks]
             if trimmed and (last_mlp := self.anatomy.last_mlp):
-                stack.enter_context(
-                    _replaced(last_mlp, functools.partial(_only_rows, last_mlp.forward, rows))
-                )
+                stack.enter_context(_replaced(last_mlp, functools.partial(_only_rows, last_mlp.forward, rows)))
             if compiled:  # all of a process's models share one limit, of 8 by default
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
             elif self.device.type == "cpu":
@@ -165,10 +168,7 @@ class Forward:
         with attending(self.model, batch.visibility, cache) as run, contextlib.suppress(_Done):
             # Without a mask, transformers inspects the positions, and the host waits for the device.
             self.model(
-                input_ids=tokens,
-                position_ids=positions,
-                attention_mask=torch.ones_like(tokens),
-                use_cache=False,
+                input_ids=tokens, position_ids=positions, attention_mask=torch.ones_like(tokens), use_cache=False
             )
         if run.calls != len(self.anatomy.blocks):
             raise NotPackable("not every block attends through transformers' attention interface")
@@ -178,9 +178,7 @@ def _gelu(x: Tensor) -> Tensor:
     return nn.functional.gelu(x, approximate="tanh")
 
 
-def _only_rows(
-    forward: Callable[..., Tensor], rows: Tensor, states: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _only_rows(forward: Callable[..., Tensor], rows: Tensor, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     rows = rows.to(states.device)
     some = forward(states.index_select(-2, rows), *args, **kwargs)
     return some.new_zeros(states.shape).index_copy_(-2, rows.to(some.device), some)

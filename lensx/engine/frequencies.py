@@ -21,12 +21,7 @@ def corpus_tokens(tokenizer: Any, texts: Iterable[str]) -> Iterator[list[int]]:
 
 
 def frequencies(
-    model: Any,
-    corpus: Any,
-    out: str | os.PathLike | None = None,
-    *,
-    text_column: str | None = None,
-    **loading: Any,
+    model: Any, corpus: Any, out: str | os.PathLike | None = None, *, text_column: str | None = None, **loading: Any
 ) -> np.ndarray:
     """Each token's count, by id. `out` gets them as `{"262": {"token": " the", "count": 9}}`, most frequent first."""
     texts = read_corpus(corpus, text_column)

@@ -1,6 +1,6 @@
 """Greedy generation on the shared forward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ def generate(
     batch: Batch,
     spans: Sequence[Span],  # the batch's own, in its order
     count: int,
-    choose: Callable[[Runner, Tensor], Tensor] = predict,
     **options: Any,
 ) -> Iterator[tuple[States, Tensor]]:
     """`count` times: states, and each sequence's next token, which stays on the device.
@@ -40,7 +39,7 @@ def generate(
     cache = Cache(batch.tokens.size + (count - 1) * len(spans)) if visibility and count > 1 else None
     states = runner.states(batch, cache=cache, **options)
     tips = upload(np.cumsum([span.stop - span.start for span in spans]) - 1, runner.device)
-    chosen = choose(runner, states.residual[-1, tips])
+    chosen = predict(runner, states.residual[-1, tips])
     yield states, chosen
 
     tokens = upload(batch.tokens.astype(np.int64), runner.device)
@@ -52,9 +51,7 @@ def generate(
         else:  # an unpacked model's cache is its own affair, so it reads each sequence again
             tokens = torch.cat([tokens, fed[:, None]], 1)
             rows = (sequences + 1) * tokens.shape[1] - 1
-        following = Batch(
-            batch.members, np.empty(tokens.shape, int), (lengths + step)[None], rows, visibility
-        )
+        following = Batch(batch.members, np.empty(tokens.shape, int), (lengths + step)[None], rows, visibility)
         states = runner.states(following, cache=cache, tokens=tokens, **options)
-        chosen = choose(runner, states.residual[-1])
+        chosen = predict(runner, states.residual[-1])
         yield states, chosen

@@ -57,10 +57,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
         if mine:
             run_units(folder, mine, model, lens, compile, on_rows)
         _watch(
-            folder,
-            plan,
-            show,
-            lambda: not finish(folder, plan, closing().result(), model.tokenizer.all_special_ids),
+            folder, plan, show, lambda: not finish(folder, plan, closing().result(), model.tokenizer.all_special_ids)
         )
 
 
@@ -95,9 +92,7 @@ def recall(folder: Folder, plan: Plan, device: Any = None) -> tuple[Model, Lens]
 
 def _require_same(folder: Folder, plan: Plan, model: Model) -> None:
     if any(plan.request[name] != value for name, value in model.identity.items()):
-        raise LensxError(
-            f"{model.name} is not as it was when {folder} was begun. Extract again with another --out."
-        )
+        raise LensxError(f"{model.name} is not as it was when {folder} was begun. Extract again with another --out.")
 
 
 def repair(store: str | os.PathLike, *, model: Any = None, lens: Any = None) -> dict[str, str]:
@@ -111,9 +106,7 @@ def repair(store: str | os.PathLike, *, model: Any = None, lens: Any = None) -> 
         return damaged
     if PROMPTS_RECORD in damaged.values():
         reopen(folder, damaged)
-        raise LensxError(
-            f"{folder} has lost its copy of the prompts. Run the same `lensx extract` again to mend it."
-        )
+        raise LensxError(f"{folder} has lost its copy of the prompts. Run the same `lensx extract` again to mend it.")
     if model is None:
         model, lens = recall(folder, plan)
     else:

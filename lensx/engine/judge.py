@@ -23,9 +23,7 @@ IS_FACT = _SHOWN + (
     "Does the continuation begin by naming a specific person, place, thing or date, whether or not it is the "
     "right one? Answer Yes or No."
 )
-WHERE = (
-    _SHOWN + "Which of these is exactly that name, with nothing after it?\n{choices}\nAnswer with its letter."
-)
+WHERE = _SHOWN + "Which of these is exactly that name, with nothing after it?\n{choices}\nAnswer with its letter."
 MOST_WORDS = 8
 CHUNK = 8192
 
@@ -34,9 +32,7 @@ def judge(store: str | os.PathLike | None, model: Any, out: str | os.PathLike, *
     """Writes a model-labelled `fact` for each wrong answer of a store: its words, or "". Returns how many."""
     tables = Tables.of(dataset := open_store(store))
     if not dataset.attrs["generate"] or "answer" not in tables.own:
-        raise LensxError(
-            "Judging needs prompts with answers. Extract with --positions generated --generate 6."
-        )
+        raise LensxError("Judging needs prompts with answers. Extract with --positions generated --generate 6.")
     return write_records(_judged(tables, load(model, **loading)), out)
 
 
@@ -45,23 +41,16 @@ def _judged(tables: Tables, model: Model) -> Iterator[dict[str, Any]]:
     with progress(total, "prompts") as show:
         for start in range(0, total, CHUNK):
             numbers = np.arange(start, min(start + CHUNK, total))
-            columns = (
-                tables.column(numbers, name).to_pylist() for name in ("text", "answer", "generated_text")
-            )
+            columns = (tables.column(numbers, name).to_pylist() for name in ("text", "answer", "generated_text"))
             wrong = [
                 {"record": number, "text": text, "said": said, "fact": "", "judge": model.name}
                 for number, text, answer, said in zip(numbers.tolist(), *columns)
                 if answer and not states_answer(said, answer)
             ]
             worded = [row for row in wrong if word_spans(row["said"])]
-            verdicts = ask(
-                model, [{"text": IS_FACT.format(**row), "options": ["Yes", "No"]} for row in worded]
-            )
+            verdicts = ask(model, [{"text": IS_FACT.format(**row), "options": ["Yes", "No"]} for row in worded])
             facts = [row for row, verdict in zip(worded, verdicts.argmax(1)) if verdict == 0]
-            spans = [
-                [row["said"][:end].strip() for _, end in word_spans(row["said"])[:MOST_WORDS]]
-                for row in facts
-            ]
+            spans = [[row["said"][:end].strip() for _, end in word_spans(row["said"])[:MOST_WORDS]] for row in facts]
             for row, choices, scores in zip(facts, spans, ask(model, list(map(_where, facts, spans)))):
                 row["fact"] = choices[np.nanargmax(scores)]
             yield from wrong

@@ -53,19 +53,13 @@ class Lens:
     def check_shape(self, model: Model) -> None:
         blocks, hidden = len(model.anatomy.blocks), model.anatomy.hidden
         widths = {
-            size
-            for weight, bias in self.maps.values()
-            for t in (weight, bias)
-            if t is not None
-            for size in t.shape
+            size for weight, bias in self.maps.values() for t in (weight, bias) if t is not None for size in t.shape
         }
         layers_fit = (
-            set(self.maps) == set(range(blocks))
-            if self.name == "tuned"
-            else set(self.maps) <= set(range(blocks + 1))
+            set(self.maps) == set(range(blocks)) if self.name == "tuned" else set(self.maps) <= set(range(blocks + 1))
         )
         if not (layers_fit and widths <= {hidden}):
-            has = f"it has {len(self.maps)} layers of width {max(widths, default=0)}, and {model.name} has {blocks} of {hidden}"
+            has = f"it has {len(self.maps)} layers of width {max(widths, default=0)}, not {blocks} of {hidden}"
             raise self._for_another_model(has)
 
     def translators(self, model: Model) -> Translators | None:
@@ -91,9 +85,7 @@ class Lens:
         named = Path(made_for).name.casefold() == Path(model.name).name.casefold()
         # The hash prints rounded weights, so a 16-bit copy of the right model can miss it. Then the name decides.
         if stated and not (named and model.dtype != torch.float32):
-            raise self._for_another_model(
-                f"its hash of the head, taken from {made_for or 'its model'}, differs"
-            )
+            raise self._for_another_model(f"its hash of the head, taken from {made_for or 'its model'}, differs")
         if made_for and not named:
             raise self._for_another_model(f"it names {made_for}, not {model.name}")
 
@@ -145,9 +137,7 @@ def _find(name: str, model: Model) -> Lens:
             else _download(name.removeprefix(f"{PUBLISHED}/lens/")) or _download(name, repository=name)
         )
         if found is None:
-            raise LensxError(
-                f"There is no lens {name!r}. Give auto, logit, tuned, a folder, a file or a hub id."
-            )
+            raise LensxError(f"There is no lens {name!r}. Give auto, logit, tuned, a folder, a file or a hub id.")
         return found
     if cached := list(cache_folder(model).glob(f"*/{CONFIG}")):
         return _read(max(cached, key=lambda config: config.stat().st_mtime_ns).parent)
@@ -155,9 +145,7 @@ def _find(name: str, model: Model) -> Lens:
     published = _download(model.name.removeprefix("openai-community/")) if on_hub else None
     if published is None and name == "tuned":
         fix = f"Fit one with: lensx lens train --model {model.name} --corpus FILE"
-        raise LensxError(
-            f"No tuned lens for {model.name} is cached, or published where it can be reached. {fix}"
-        )
+        raise LensxError(f"No tuned lens for {model.name} is cached, or published where it can be reached. {fix}")
     return published or Lens("logit")
 
 
@@ -178,9 +166,7 @@ def _read(path: Path, source: str | None = None) -> Lens:
         jacobians = [*path.glob("*.pt"), *path.glob("*.safetensors")]
         path = path / PARAMETERS if (path / PARAMETERS).exists() or len(jacobians) != 1 else jacobians[0]
     try:
-        state = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
+        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         if "J" in state:
             return _jacobian(state, source)
         return _tuned(state, json.loads((path.parent / CONFIG).read_text("utf-8-sig")), source)
@@ -198,9 +184,7 @@ def _read(path: Path, source: str | None = None) -> Lens:
         SafetensorError,
         zipfile.BadZipFile,
     ) as error:
-        raise LensxError(
-            f"Cannot read {source} as a tuned or Jacobian lens: {first_line(error)[:200]}"
-        ) from error
+        raise LensxError(f"Cannot read {source} as a tuned or Jacobian lens: {first_line(error)[:200]}") from error
 
 
 def _tuned(state: dict[str, Tensor], config: dict[str, Any], source: str) -> Lens:
@@ -211,14 +195,7 @@ def _tuned(state: dict[str, Tensor], config: dict[str, Any], source: str) -> Len
 def _jacobian(state: dict[str, Any], source: str) -> Lens:
     """`h @ J.T` on block i's output, which is our layer i + 1. Other layers are read as they are."""
     matrices, blocks = state["J"], [int(block) for block in state["source_layers"]]
-    by_block = (
-        {int(i): j for i, j in matrices.items()}
-        if isinstance(matrices, dict)
-        else dict(zip(blocks, matrices))
-    )
+    by_block = {int(i): j for i, j in matrices.items()} if isinstance(matrices, dict) else dict(zip(blocks, matrices))
     return Lens(
-        "jacobian",
-        source,
-        {},
-        {i + 1: (by_block[i].float() - torch.eye(state["d_model"]), None) for i in blocks},
+        "jacobian", source, {}, {i + 1: (by_block[i].float() - torch.eye(state["d_model"]), None) for i in blocks}
     )

@@ -26,14 +26,7 @@ def bytes_per_token(model: Model, rows_per_token: float, mlp: bool, generating: 
     kept = anatomy.layers * anatomy.hidden + mlp * blocks * neurons
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
-    cached = (
-        generating
-        * 2
-        * blocks
-        * anatomy.hidden
-        * (getattr(config, "num_key_value_heads", None) or heads)
-        / heads
-    )
+    cached = generating * 2 * blocks * anatomy.hidden * (getattr(config, "num_key_value_heads", None) or heads) / heads
     return model.dtype.itemsize * (passing + 4 * rows_per_token * kept + cached)
 
 
@@ -42,9 +35,7 @@ def resident_bytes(model: Model, tuned: bool) -> int:
     anatomy = model.anatomy
     copies = 2 * anatomy.vocab * anatomy.hidden + tuned * len(anatomy.blocks) * anatomy.hidden**2
     return (
-        model.weight_bytes
-        + copies * model.dtype.itemsize
-        + READOUT_BYTES // (1 if model.device.type == "cuda" else 8)
+        model.weight_bytes + copies * model.dtype.itemsize + READOUT_BYTES // (1 if model.device.type == "cuda" else 8)
     )
 
 
@@ -77,9 +68,7 @@ class Batcher:
                 with self.runner.on_device(), torch.no_grad():
                     result = compute(batch)
             except (RuntimeError, MemoryError) as error:
-                if not isinstance(
-                    error, torch.OutOfMemoryError | MemoryError
-                ) and "can't allocate" not in str(error):
+                if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate" not in str(error):
                     raise
             else:
                 yield batch, result
@@ -87,9 +76,7 @@ class Batcher:
             # Out here the traceback is gone, and with it the failed batch's tensors.
             if len(batch.members) == 1:
                 size = batch.tokens.size
-                raise LensxError(
-                    f"One prompt of {size:,} tokens does not fit in memory. Shorten it, or --save less."
-                )
+                raise LensxError(f"One prompt of {size:,} tokens does not fit in memory. Shorten it, or --save less.")
             self.budget = max(min(self.budget, batch.tokens.size // 2), 1)
             log.info(f"Out of memory: going on with batches of {self.budget:,} tokens.")
             middle = len(batch.members) // 2

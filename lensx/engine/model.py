@@ -33,6 +33,7 @@ class Model:
         revision: str | None = None,
     ) -> None:
         self.given: Any = model if isinstance(model, nn.Module) else None
+        self.revision: str | None
         if self.given is None:
             self.name, self.revision = names.resolve(os.fspath(model), revision)
             self.config = names.pretrained(transformers.AutoConfig, self.name, self.revision)
@@ -86,27 +87,17 @@ class Model:
     @property
     def spreads(self) -> bool:
         """Whether the weights go over every card, and then to the host's memory."""
-        card = (
-            torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
-        )
+        card = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
         return self._asked_to_spread or (card is not None and self.weight_bytes > 0.8 * card)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """Differs between any two models that could give different results."""
-        identity = {
-            "model": self.name,
-            "revision": self.revision,
-            "dtype": str(self.dtype).removeprefix("torch."),
-        }
+        identity = {"model": self.name, "revision": self.revision, "dtype": str(self.dtype).removeprefix("torch.")}
         if self.given is None:
             return identity | {"weights": None, "tokenizer": self._tokenizer_hash()}
         # A model in memory may have been edited. What a hook does cannot be known, so it never counts as equal.
-        hooks = [
-            h
-            for m in self.given.modules()
-            for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
-        ]
+        hooks = [h for m in self.given.modules() for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
         hooked = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
         weights = [checksum(self.given.state_dict().values()), self.config.to_json_string()]
         return identity | {
@@ -155,9 +146,7 @@ class Model:
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
-            raise LensxError(
-                f"{self.name} has no weights for {missing[0]}. Use a whole causal language model."
-            )
+            raise LensxError(f"{self.name} has no weights for {missing[0]}. Use a whole causal language model.")
         return module
 
 
@@ -187,7 +176,7 @@ def checksum(tensors: Iterable[Any]) -> str:
             plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()
             octets = torch.atleast_2d(plain).flatten(0, -2).contiguous().view(torch.uint8)
             words = octets.view(torch.int32) if octets.shape[1] % 4 == 0 else octets.int()
-            sha256.update(torch.cat([words.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy())
+            sha256.update(torch.cat([words.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().data)
     return sha256.hexdigest()
 
 
@@ -198,6 +187,4 @@ def choose_device(device: str | torch.device | None, given: Any = None) -> torch
         chosen = torch.device("cpu" if str(device) == "meta" else device)
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise LensxError(
-            f"Cannot use the device {device}: {first_line(error)[:80]}. Try --device cpu."
-        ) from error
+        raise LensxError(f"Cannot use the device {device}: {first_line(error)[:80]}. Try --device cpu.") from error

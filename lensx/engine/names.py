@@ -54,12 +54,8 @@ def resolve(name: str, revision: str | None = None) -> tuple[str, str]:
             fix = "Check the network; if the model is gated, accept its terms and run: hf auth login"
             raise LensxError(f"Cannot get {hub_id} from the Hugging Face hub. {fix}") from error
         close = difflib.get_close_matches(name.lower(), ALIASES, 1)
-        fix = (
-            f"Did you mean {close[0]}?" if close else "Check the name and the network, or run: hf auth login"
-        )
-        raise LensxError(
-            f"Cannot find the model {name!r} as a folder, an alias or a hub id. {fix}"
-        ) from error
+        fix = f"Did you mean {close[0]}?" if close else "Check the name and the network, or run: hf auth login"
+        raise LensxError(f"Cannot find the model {name!r} as a folder, an alias or a hub id. {fix}") from error
 
 
 def pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:

@@ -35,9 +35,7 @@ def run_patched(
         tokens = batch.tokens.copy()
         np.put(tokens, batch.rows, last_tokens[batch.members])
         pair, copy = np.divmod(batch.members, each)
-        places = [
-            upload(np.stack([batch.rows, pair])[:, copy == layer], runner.device) for layer in range(each)
-        ]
+        places = [upload(np.stack([batch.rows, pair])[:, copy == layer], runner.device) for layer in range(each)]
 
         def edit(layer: int, states: Tensor, places: list[Tensor] = places) -> None:
             rows, pairs = places[layer]

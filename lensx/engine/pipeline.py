@@ -50,12 +50,7 @@ def prompt_interpreter() -> Iterator[None]:
 
 
 def run_units(
-    folder: Folder,
-    units: Sequence[int],
-    model: Model,
-    lens: Lens,
-    compile: bool | None,
-    on_rows: Callable[[int], None],
+    folder: Folder, units: Sequence[int], model: Model, lens: Lens, compile: bool | None, on_rows: Callable[[int], None]
 ) -> None:
     tables, runner = Tables(folder), model.runner
     plan, settings = tables.plan, Settings.of(tables.plan.request)

@@ -56,9 +56,7 @@ class Planned:
             again.add(chunk)
             yield as_table(chunk, self.columns)
         if again.digest != self.plan.request["prompts"]:
-            raise LensxError(
-                "The prompts changed while they were being read. Run again when they are complete."
-            )
+            raise LensxError("The prompts changed while they were being read. Run again when they are complete.")
 
 
 def make_plan(
@@ -72,15 +70,11 @@ def make_plan(
         for chunk in _chunks(prompts):
             sample = chunk[:: max(len(chunk) // SAMPLE, 1)] if fixed_rows else chunk
             if fixed_rows:  # the rest are tokenised later, while the model runs
-                for some in in_chunks(
-                    (r for r in chunk if not encoder.surely_fits(r)), 1024, lambda r: len(r.text)
-                ):
+                for some in in_chunks((r for r in chunk if not encoder.surely_fits(r)), 1024, lambda r: len(r.text)):
                     longest = max(longest, *(len(item.tokens) for item in encoder.encode(some)))
             encoded = encoder.encode(sample)
             if settings.patch:
-                encoder.encode(
-                    [source for source in map(source_of, chunk) if not encoder.surely_fits(source)]
-                )
+                encoder.encode([source for source in map(source_of, chunk) if not encoder.surely_fits(source)])
             if not survey.records and (
                 same := [r for r, e in zip(sample, encoded) if len(set(e.options)) < len(e.options)]
             ):
@@ -96,9 +90,7 @@ def make_plan(
             rows += sum(counts)
             survey.add(chunk)
         if not rows:
-            raise LensxError(
-                f"There are no prompts in {prompts.files[0].name if prompts.files else 'the list'}."
-            )
+            raise LensxError(f"There are no prompts in {prompts.files[0].name if prompts.files else 'the list'}.")
 
         sizes, arrays = _layout(model, settings, rows, survey)
         unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens, settings.generate > 1)
@@ -135,9 +127,7 @@ def _layout(model: Model, settings: Settings, rows: int, survey: Survey) -> tupl
     if settings.top_k > anatomy.vocab:
         raise LensxError(f"--top-k is above the model's {anatomy.vocab} tokens. Use fewer.")
     if "mlp" in settings.save and not anatomy.neurons:
-        raise LensxError(
-            f"Not every block of {model.name} has one dense MLP of one width. Drop mlp from --save."
-        )
+        raise LensxError(f"Not every block of {model.name} has one dense MLP of one width. Drop mlp from --save.")
     sizes = {"row": rows, "record": survey.records, "k": settings.top_k, "moment": 3}
     sizes |= {"option": survey.widths["options"], "source_option": survey.widths["source_options"]}
     sizes |= {"layer": anatomy.layers, "block": len(anatomy.blocks), "vocab": anatomy.vocab}

@@ -28,13 +28,8 @@ def check_readout(forward: Forward, reader: Reader, spans: list[Span]) -> Tensor
     name = type(forward.model).__name__
     [batch] = stacked_batches(spans, 10**6)
     outputs = []
-    with (
-        evaluating(forward.model),
-        forward.anatomy.head.register_forward_hook(lambda *call: outputs.append(call[2])),
-    ):
-        logits = forward.model(
-            input_ids=torch.tensor(batch.tokens, device=forward.device), use_cache=False
-        ).logits
+    with evaluating(forward.model), forward.anatomy.head.register_forward_hook(lambda *call: outputs.append(call[2])):
+        logits = forward.model(input_ids=torch.tensor(batch.tokens, device=forward.device), use_cache=False).logits
     logits = logits.flatten(0, 1).to(forward.device, torch.float32)
     states = forward(batch).residual
     if not states.isfinite().all():
@@ -53,13 +48,10 @@ def check_readout(forward: Forward, reader: Reader, spans: list[Span]) -> Tensor
     if (
         logits.shape[1] != forward.anatomy.vocab
         or not (
-            (ours - theirs).abs()
-            <= rounding + TOLERANCE[states.dtype] * (1 + logits.std(1, keepdim=True)) / 2
+            (ours - theirs).abs() <= rounding + TOLERANCE[states.dtype] * (1 + logits.std(1, keepdim=True)) / 2
         ).all()
     ):
-        raise LensxError(
-            f"lensx cannot reproduce how {name} turns its last layer into logits, so it will not read it."
-        )
+        raise LensxError(f"lensx cannot reproduce how {name} turns its last layer into logits, so it will not read it.")
     return states
 
 
@@ -75,15 +67,7 @@ def why_not_packed(forward: Forward, spans: list[Span], plain: Tensor) -> str | 
                 return "its packed pass differs from its plain one"
     except NotPackable as error:
         return str(error)
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        IndexError,
-        KeyError,
-        AssertionError,
-    ) as error:
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, KeyError, AssertionError) as error:
         return f"its packed pass fails: {first_line(error)[:100]}"
     return None
 
@@ -102,9 +86,7 @@ def _beyond_a_probe(forward: Forward) -> str | None:
     """What shows only on long prompts, or too faintly."""
     if rope_follows_length(forward.model.config.get_text_config()):  # type: ignore[union-attr,operator]
         return "its rotary embedding changes with the prompt's length"
-    if any(
-        isinstance(m, nn.Conv1d | nn.RNNBase) for block in forward.anatomy.blocks for m in block.modules()
-    ):
+    if any(isinstance(m, nn.Conv1d | nn.RNNBase) for block in forward.anatomy.blocks for m in block.modules()):
         return "it has convolutional or recurrent layers"
     return None
 

@@ -35,9 +35,7 @@ class Runner:
                 raise
             except (RuntimeError, ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
                 name = type(module).__name__
-                raise LensxError(
-                    f"lensx cannot follow the layers of {name}: {first_line(error)[:200]}"
-                ) from error
+                raise LensxError(f"lensx cannot follow the layers of {name}: {first_line(error)[:200]}") from error
             self.unpacked_because = why_not_packed(self.forward, spans, plain)
         if self.unpacked_because:
             log.info(f"This model runs unpacked, which is slower, because {self.unpacked_because}.")

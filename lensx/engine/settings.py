@@ -7,11 +7,7 @@ from typing import Any
 from lensx.errors import LensxError
 
 POSITIONS = ("last", "all", "answer", "generated")
-SAVES = {
-    "residual": "residual",
-    "mlp": "mlp",
-    "mean-probability": "probability_moments",
-}  # and the array of each
+SAVES = {"residual": "residual", "mlp": "mlp", "mean-probability": "probability_moments"}  # and the array of each
 MOST_TOP_K = 256
 
 
@@ -41,6 +37,4 @@ class Settings:
         if self.generate < 0 or (self.positions == "generated" and not self.generate):
             raise LensxError("Say how many tokens to generate, with --generate N.")
         if self.positions == "answer" and self.generate:
-            raise LensxError(
-                "--positions answer feeds the model the answer, so it cannot --generate too. Drop one."
-            )
+            raise LensxError("--positions answer feeds the model the answer, so it cannot --generate too. Drop one.")

@@ -32,39 +32,22 @@ def context_length(config: Any) -> int:
 
 
 def joined(text: str, continuation: str) -> str:
-    return (
-        text + continuation if text[-1:].isspace() or continuation[:1].isspace() else f"{text} {continuation}"
-    )
+    return text + continuation if text[-1:].isspace() or continuation[:1].isspace() else f"{text} {continuation}"
 
 
 class Encoder:
     def __init__(
-        self,
-        model: Model,
-        *,
-        chat: bool = False,
-        truncate: bool = False,
-        reads_answer: bool = False,
-        generate: int = 0,
+        self, model: Model, *, chat: bool = False, truncate: bool = False, reads_answer: bool = False, generate: int = 0
     ) -> None:
-        self.tokenizer, self.chat, self.truncate, self.reads_answer = (
-            model.tokenizer,
-            chat,
-            truncate,
-            reads_answer,
-        )
+        self.tokenizer, self.chat, self.truncate, self.reads_answer = (model.tokenizer, chat, truncate, reads_answer)
         self.vocab = model.anatomy.vocab
         self.limit = context_length(model.config) - max(generate - 1, 0)
         if self.limit < 2:
             raise LensxError(f"--generate {generate} leaves no room for a prompt in {model.name}. Use fewer.")
         if chat and not self.tokenizer.chat_template:
-            raise LensxError(
-                f"{model.name} has no chat template. Drop --chat, or use an instruction-tuned model."
-            )
+            raise LensxError(f"{model.name} has no chat template. Drop --chat, or use an instruction-tuned model.")
         bare = self.tokenizer("a", add_special_tokens=False).input_ids
-        self.leading = (
-            self.tokenizer("a").input_ids.index(bare[0]) if bare else 0
-        )  # special tokens added in front
+        self.leading = self.tokenizer("a").input_ids.index(bare[0]) if bare else 0  # special tokens added in front
 
     def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = encode(self.tokenizer, texts, special=not self.chat)
@@ -81,17 +64,9 @@ class Encoder:
         texts = [self._text(record) for record in records]
         answered = [joined(t, r.fields["answer"]) for t, r in zip(texts, records) if "answer" in r.fields]
         wholes = iter(self.ids(answered))
-        endings = [
-            (text[-OPTION_CONTEXT:], *record.fields.get("options", ()))
-            for text, record in zip(texts, records)
-        ]
+        endings = [(text[-OPTION_CONTEXT:], *record.fields.get("options", ())) for text, record in zip(texts, records)]
         distinct = list(
-            {
-                e: None
-                for tail, *options in endings
-                if options
-                for e in (tail, *(joined(tail, o) for o in options))
-            }
+            {e: None for tail, *options in endings if options for e in (tail, *(joined(tail, o) for o in options))}
         )
         ending_ids = dict(zip(distinct, self.ids(distinct)))
 
@@ -107,9 +82,7 @@ class Encoder:
             if kept <= 0 or (whole is not tokens and not len(answer)):
                 raise record.error("the tokenizer leaves no token of the prompt or of its answer. Reword it.")
             if whole.max() >= self.vocab:
-                raise record.error(
-                    f"it has token {whole.max()}, which the model does not. Check the tokenizer."
-                )
+                raise record.error(f"it has token {whole.max()}, which the model does not. Check the tokenizer.")
             firsts = [int(ids[min(len(ending_ids[tail]) - lost, len(ids) - 1)]) for ids in chosen]
             fitted = self._fit(record, tokens[:kept], len(answer) - 1 if self.reads_answer else 0)
             encoded.append(Encoded(fitted, answer, firsts, len(fitted) < kept))

@@ -33,11 +33,7 @@ def derive_head(model: nn.Module, anatomy: Anatomy, tokens: Tensor, dtype: torch
     scale = 1.0 if abs(scale - 1) < 0.01 else scale
 
     weight, bias = _linear_map(anatomy.head, head_input, device)
-    standardise, gain, shift = _fit_norm(norm, anatomy.hidden, device) or (
-        norm,
-        torch.ones_like(expected[0]),
-        None,
-    )
+    standardise, gain, shift = _fit_norm(norm, anatomy.hidden, device) or (norm, torch.ones_like(expected[0]), None)
     shift = None if shift is None else shift * between
     return Head.fold(
         standardise, weight, bias, gain=gain * between, shift=shift, scale=scale, softcap=softcap, dtype=dtype
@@ -47,9 +43,7 @@ def derive_head(model: nn.Module, anatomy: Anatomy, tokens: Tensor, dtype: torch
 _SMALL, _HUGE = 1.0, 2.0**14
 
 
-def _watch(
-    model: nn.Module, anatomy: Anatomy, tokens: Tensor
-) -> tuple[list[nn.Module], Tensor, Tensor, list[float]]:
+def _watch(model: nn.Module, anatomy: Anatomy, tokens: Tensor) -> tuple[list[nn.Module], Tensor, Tensor, list[float]]:
     """The modules that run between the last block and the head; the states on either side of them; and what
     the model makes of a small and a huge output of the head."""
     seen: dict[str, Tensor] = {}
@@ -77,12 +71,7 @@ def _watch(
     parts = {part for module in after for part in module.modules() if part is not module}
     tail = [module for module in after if module not in parts and not isinstance(module, nn.Dropout)]
     length = tokens.shape[1]
-    return (
-        tail,
-        seen["state"].reshape(length, -1),
-        seen["input"].reshape(length, -1),
-        logits[0, 0, :2].tolist(),
-    )
+    return (tail, seen["state"].reshape(length, -1), seen["input"].reshape(length, -1), logits[0, 0, :2].tolist())
 
 
 def _float32_copy(module: nn.Module, device: torch.device) -> nn.Module:
@@ -100,14 +89,12 @@ def _linear_map(head: nn.Module, example: Tensor, device: torch.device) -> tuple
     # A quantised or adapted head shows its matrix by what it does to the unit vectors.
     units = torch.eye(example.shape[1], dtype=example.dtype, device=example.device)
     bias = head(units[:1] * 0)[0].float()
-    return torch.cat([head(some).float() - bias for some in units.split(512)]).T.contiguous().to(
+    return torch.cat([head(some).float() - bias for some in units.split(512)]).T.contiguous().to(device), bias.to(
         device
-    ), bias.to(device)
+    )
 
 
-def _fit_norm(
-    norm: nn.Module, hidden: int, device: torch.device
-) -> tuple[Standardise, Tensor, Tensor] | None:
+def _fit_norm(norm: nn.Module, hidden: int, device: torch.device) -> tuple[Standardise, Tensor, Tensor] | None:
     """`norm` as a standardisation, a gain and a shift; None if it is anything else."""
     signs = torch.ones(1, hidden, device=device)
     signs[:, 1::2] = -1
@@ -117,9 +104,7 @@ def _fit_norm(
     gain = (norm(signs * 2**14) - shift) * signs
     centre = bool((norm(signs.abs()) - shift).norm() < 0.5 * gain.norm())
     faint = 2.0**-10  # a state this small shrinks by faint / sqrt(faint^2 + eps)
-    shrunk = float(
-        ((norm(signs * faint) - shift) * signs * gain).double().sum() / gain.double().square().sum()
-    )
+    shrunk = float(((norm(signs * faint) - shift) * signs * gain).double().sum() / gain.double().square().sum())
     standardise = Standardise(centre, max(faint**2 * (max(shrunk, 1e-9) ** -2 - 1), 1e-30))
 
     noise = torch.randn(4, hidden, generator=torch.Generator().manual_seed(0)) + 0.5

@@ -43,9 +43,7 @@ class Unit:
         numbers = np.array(plan.records_of(index))
         read = ["text", "answer", "options"] + ["source_text", "source_options"] * settings.patch
         rows = tables.records(numbers, [name for name in read if name in tables.own]).to_pylist()
-        records = [
-            Record({k: v for k, v in row.items() if v is not None}, n + 1) for n, row in zip(numbers, rows)
-        ]
+        records = [Record({k: v for k, v in row.items() if v is not None}, n + 1) for n, row in zip(numbers, rows)]
         encoded = encoder.encode(records)
         sources = encoder.encode([source_of(record) for record in records]) if settings.patch else []
         spans = [_span(item, settings.positions) for item in encoded]
@@ -78,9 +76,7 @@ class Unit:
     def rows_of(self, batch: Batch) -> np.ndarray:
         """The unit's row for each of the batch's."""
         counts = np.array([self.spans[member].stop - self.spans[member].start for member in batch.members])
-        return np.arange(counts.sum()) + np.repeat(
-            self.first_rows[batch.members] - counts.cumsum() + counts, counts
-        )
+        return np.arange(counts.sum()) + np.repeat(self.first_rows[batch.members] - counts.cumsum() + counts, counts)
 
     def owns(self, rows: np.ndarray) -> np.ndarray:
         return (self.kept.start <= rows) & (rows < self.kept.stop)
@@ -102,9 +98,7 @@ class Unit:
             columns["generated_ids"] = _lists([tokens[~over] for tokens, over in zip(self.generated, ended)])
             spoken = [tokens[~over].tolist() for tokens, over in zip(self.generated, ended | ends)]
             columns["generated_text"] = continuations(model, [item.tokens for item in self.encoded], spoken)
-        arrays = {
-            name: a[self.kept] if ARRAYS[name].dims[0] == "row" else a for name, a in self.arrays.items()
-        }
+        arrays = {name: a[self.kept] if ARRAYS[name].dims[0] == "row" else a for name, a in self.arrays.items()}
         return arrays, pa.table(columns, TOKEN_COLUMNS).slice(bool(self.kept.start))
 
 
@@ -132,9 +126,7 @@ def _arrays(plan: Plan, rows: int, known: Mapping[str, np.ndarray]) -> dict[str,
     for name in (name for name in plan.arrays if ARRAYS[name].in_units):
         array = ARRAYS[name]
         dtype = _ACTIVATIONS[plan.request["dtype"]] if array.is_activation else array.dtype
-        arrays[name] = (
-            known[name].astype(dtype) if name in known else np.zeros([sizes[d] for d in array.dims], dtype)
-        )
+        arrays[name] = known[name].astype(dtype) if name in known else np.zeros([sizes[d] for d in array.dims], dtype)
     arrays["target_rank"].fill(-1)
     arrays["target_logprob"].fill(np.nan)
     return arrays
@@ -142,6 +134,4 @@ def _arrays(plan: Plan, rows: int, known: Mapping[str, np.ndarray]) -> dict[str,
 
 def _lists(arrays: Sequence[np.ndarray]) -> pa.Array:
     offsets = np.append(0, np.cumsum([len(array) for array in arrays]))
-    return pa.ListArray.from_arrays(
-        pa.array(offsets, pa.int32()), pa.array(np.concatenate(arrays), pa.int32())
-    )
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(np.concatenate(arrays), pa.int32()))

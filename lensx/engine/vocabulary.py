@@ -19,9 +19,7 @@ def token_texts(tokenizer: Any, vocab: int) -> list[str]:
             piece = tokenizer.convert_ids_to_tokens(token)
             spelled = all(character in _BYTE_OF for character in piece)
             texts[token] = (
-                bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="backslashreplace")
-                if spelled
-                else piece
+                bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="backslashreplace") if spelled else piece
             )
     return [text or f"<unused {token}>" for token, text in enumerate(texts + [""] * (vocab - len(known)))]
 
@@ -36,7 +34,5 @@ def encode(tokenizer: Any, texts: Sequence[str], special: bool) -> list[list[int
     """The backend's call leaves the interpreter free, where transformers' wrapper would hold it."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend and not (backend.truncation or backend.padding):
-        return [
-            encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=special)
-        ]
+        return [encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=special)]
     return tokenizer(list(texts), add_special_tokens=special, verbose=False).input_ids if texts else []

@@ -46,12 +46,8 @@ class Worker:
         """How many to launch: one per visible GPU, unless the job needs something that only this process has."""
         visible = torch.cuda.device_count() if model.device.type == "cuda" else 0
         if gpus is not None and not 1 <= gpus <= visible:
-            raise LensxError(
-                f"--gpus {gpus} was asked for, but {visible} can be used here. Drop it, or use fewer."
-            )
-        in_memory |= (
-            model.given is not None or "runner" in vars(model) or loading.get("tokenizer") is not None
-        )
+            raise LensxError(f"--gpus {gpus} was asked for, but {visible} can be used here. Drop it, or use fewer.")
+        in_memory |= model.given is not None or "runner" in vars(model) or loading.get("tokenizer") is not None
         if self.count > 1 or in_memory or model.spreads or not _any_gpu(loading):
             return 1
         return max(gpus or visible, 1)
@@ -76,12 +72,7 @@ def launched(count: int, module: str, arguments: list[Any]) -> Iterator[subproce
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={count}"]
-    command += [
-        "--num_machines=1",
-        "--mixed_precision=no",
-        "--dynamo_backend=no",
-        f"--main_process_port={port}",
-    ]
+    command += ["--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no", f"--main_process_port={port}"]
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen([*command, "-m", module, json.dumps(arguments)], stderr=errors)
         try:

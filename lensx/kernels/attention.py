@@ -37,24 +37,15 @@ def tree_attention(
 
 
 def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sees: Tensor,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
+    query: Tensor, key: Tensor, value: Tensor, sees: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    if softcap is None and sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(
-            query[None], key[None], value[None], sees, scale=scale, enable_gqa=True
-        )[0]
-    key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
-    logits = (query @ key.mT).float() * scale
+    """Spelled out, as the last bits of torch's fused attention change with the number of threads."""
+    heads, queries, size = query.shape
+    logits = (query.reshape(len(key), -1, size).float() @ key.float().mT).mul_(scale).view(heads, queries, -1)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
-    logits = logits.masked_fill(~sees, -torch.inf)
-    normaliser = logits.logsumexp(2, keepdim=True)
-    if sinks is not None:
-        normaliser = normaliser.logaddexp(sinks[:, None, None].float())
-    return (logits - normaliser).exp().to(value.dtype) @ value
+    logits += torch.where(sees, 0.0, -torch.inf)
+    if sinks is not None:  # one more logit in the softmax, with no value
+        logits = torch.cat([logits, sinks[:, None, None].expand(-1, queries, 1)], 2)
+    weights = logits.softmax(2)[..., : key.shape[1]].to(value.dtype)
+    return (weights.reshape(len(key), -1, key.shape[1]) @ value).view(heads, queries, -1)

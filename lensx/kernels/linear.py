@@ -26,9 +26,7 @@ def _suits_onednn(weight: Tensor, input: Tensor | None = None) -> bool:
 
 def prepack(weight: Tensor) -> Tensor:
     """A copy of a weight that `linear` will use many times, in the layout that suits it best."""
-    return (
-        torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if _suits_onednn(weight) else weight
-    )
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if _suits_onednn(weight) else weight
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

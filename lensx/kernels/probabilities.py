@@ -51,9 +51,7 @@ def probability_moments(
         for start in range(0, len(prompt), block_rows(head)):
             block = slice(start, start + block_rows(head))
             first, last = prompt[block][[0, -1]].tolist()
-            members = (torch.arange(first, last + 1, device=owner.device)[:, None] == owner[block]) & counted[
-                block
-            ]
+            members = (torch.arange(first, last + 1, device=owner.device)[:, None] == owner[block]) & counted[block]
             sums = members.float() @ logits_of(head, normalised[block]).softmax(1)
             sums[0] += carried
             goes_on = block.stop < len(prompt) and prompt[block.stop] == last

@@ -60,9 +60,7 @@ def read_layers(
     for some_layers, some_rows in _chunks(layers, rows, reader.chunk_rows(k)):
         final = some_layers.stop == layers
         chunk = states[some_layers, some_rows]
-        normalised = reader.normalise(
-            chunk, translators.of(some_layers) if translators and not final else None
-        )
+        normalised = reader.normalise(chunk, translators.of(some_layers) if translators and not final else None)
         reading = reader.read(normalised, targets[some_rows].repeat(len(chunk), 1), k)
         if final:
             targets[some_rows, 0] = reading.top_id[:, 0]

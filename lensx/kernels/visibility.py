@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lensx.kernels.transfer import upload
 
-KEY_BLOCK = 64
+KEY_BLOCK = 32  # prompts are short, so larger blocks are mostly masked
 
 
 @dataclass

@@ -52,9 +52,7 @@ TASKS = {
         {"sentence1": ("#1 string", "text1"), "sentence2": ("#2 string", "text2")},
     ),
     "entailment": Task(
-        _two_sentences(
-            "Does the hypothesis follow from the premise? Answer Yes or No.", "Premise", "Hypothesis"
-        ),
+        _two_sentences("Does the hypothesis follow from the premise? Answer Yes or No.", "Premise", "Hypothesis"),
         ["Yes", "No"],
         # Numbers are left out: 0 means entailment in GLUE's tables, and its absence in others.
         {"entailment": "Yes", "not_entailment": "No", "neutral": "No", "contradiction": "No"},
@@ -68,14 +66,10 @@ def template_fields(template: str) -> list[str]:
     try:
         return [name for _, name, _, _ in string.Formatter().parse(template) if name is not None]
     except ValueError as error:
-        raise LensxError(
-            f"The template {template!r} is broken: {error}. Write a plain brace twice."
-        ) from error
+        raise LensxError(f"The template {template!r} is broken: {error}. Write a plain brace twice.") from error
 
 
-def fill(
-    template: str, row: Row, file: File, line: int, aliases: Mapping[str, Sequence[str]] | None = None
-) -> str:
+def fill(template: str, row: Row, file: File, line: int, aliases: Mapping[str, Sequence[str]] | None = None) -> str:
     """Each {column} becomes the row's text. Unlike str.format, a field is only ever a column's name."""
     text = ""
     for literal, name, _, _ in string.Formatter().parse(template):
@@ -102,11 +96,7 @@ def choices(
     `task` is one of TASKS. Or give a `template` with {column} fields, and its `options`. `labels` maps the
     file's labels to options, where they are not the options themselves.
     """
-    if (
-        (task is None) == (template is None)
-        or (template and len(options) < 2)
-        or (task and task not in TASKS)
-    ):
+    if (task is None) == (template is None) or (template and len(options) < 2) or (task and task not in TASKS):
         raise LensxError(f"Give --task ({', '.join(TASKS)}), or else --template and --options.")
     spec = TASKS[task] if task else Task(str(template), options)
     if not spec.fields:
@@ -123,12 +113,7 @@ def choices(
         if (first := next(asked, None)) is None:
             raise LensxError(f"{file.name} has no question left after {shots} shots. Use fewer --shots.")
         for question, answer in itertools.chain([first], asked):
-            yield {
-                "text": solved + question,
-                "answer": answer,
-                "options": list(spec.options),
-                "task": file.stem,
-            }
+            yield {"text": solved + question, "answer": answer, "options": list(spec.options), "task": file.stem}
 
 
 def _questions(
@@ -143,9 +128,7 @@ def _questions(
             raise file.error(line, f"it has no {columns[0]!r}. Name the label's column with --label-column.")
         if (answer := meanings.get(as_text(label).strip().casefold().removesuffix(".0"))) is None:
             example = f"--labels {label}={task.options[0]}"
-            raise file.error(
-                line, f"the label {label!r} is none of the options. Say what it means, as in {example}"
-            )
+            raise file.error(line, f"the label {label!r} is none of the options. Say what it means, as in {example}")
         yield question, answer
 
 

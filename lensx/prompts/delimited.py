@@ -35,9 +35,7 @@ def delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     layout = _find_layout(file, wanted, headerless)
     names = layout.names
-    for line, cells in _cells(
-        file, layout, quoted=layout.separator != "\t" or _tabs_are_quoted(file, layout)
-    ):
+    for line, cells in _cells(file, layout, quoted=layout.separator != "\t" or _tabs_are_quoted(file, layout)):
         if any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{len(cells)} cells for {len(names)} columns. Put quotes around text that holds"
             raise file.error(line, f"{problem} {layout.separator!r}.")
@@ -47,14 +45,10 @@ def delimited_rows(
 
 def _find_layout(file: File, wanted: Collection[str], headerless: Sequence[str]) -> _Layout:
     lines = list(itertools.islice(file.lines(), HEADER_WITHIN_LINES))
-    separators = sorted(
-        SEPARATORS, key=lambda separator: separator != ("\t" if file.suffix == ".tsv" else ",")
-    )
+    separators = sorted(SEPARATORS, key=lambda separator: separator != ("\t" if file.suffix == ".tsv" else ","))
 
     def split(line: str, separator: str) -> list[str]:
-        return [
-            cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        ]
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
     def filled(line: str, separator: str) -> int:
         return sum(map(bool, split(line, separator)))
@@ -62,9 +56,7 @@ def _find_layout(file: File, wanted: Collection[str], headerless: Sequence[str])
     for (number, line), separator in itertools.product(enumerate(lines), separators):
         names = split(line, separator)
         # A title has fewer cells than the header. What has as many is a row, and so this is no header.
-        below_titles = all(
-            filled(above, separator) < max(filled(line, separator), 2) for above in lines[:number]
-        )
+        below_titles = all(filled(above, separator) < max(filled(line, separator), 2) for above in lines[:number])
         if below_titles and any(name.casefold() in wanted for name in names):
             names = [name or f"column {place}" for place, name in enumerate(names, 1)]
             if len({name.casefold() for name in names}) < len(names):
@@ -100,9 +92,7 @@ def _cells(file: File, layout: _Layout, quoted: bool) -> Iterator[tuple[int, lis
                 yield line, cells
             line = layout.skip + reader.line_num + 1
     except csv.Error as error:
-        problem = (
-            'a quote that opens in this row is not closed at the end of a cell. Write " inside quotes as "".'
-        )
+        problem = 'a quote that opens in this row is not closed at the end of a cell. Write " inside quotes as "".'
         raise file.error(line, problem) from error
 
 
@@ -118,9 +108,7 @@ def _tabs_are_quoted(file: File, layout: _Layout) -> bool:
     if not stray or (len(layout.names) > 1 and not ragged):
         return not stray
     try:
-        spanning = [
-            line for line, cells in _cells(file, layout, quoted=True) if re.search("[\n\t]", "".join(cells))
-        ]
+        spanning = [line for line, cells in _cells(file, layout, quoted=True) if re.search("[\n\t]", "".join(cells))]
     except LensxError:
         if ragged:
             raise

@@ -18,8 +18,7 @@ def facts(files: Paths) -> Iterator[dict[str, Any]]:
                 raise file.error(line, "a case needs a list of `single_hops`, as in MQuAKE.")
             for hop in hops:
                 text, answer = (
-                    as_text("" if (x := cell(hop, name)) is None else x).strip()
-                    for name in ("cloze", "answer")
+                    as_text("" if (x := cell(hop, name)) is None else x).strip() for name in ("cloze", "answer")
                 )
                 if not (text and answer):
                     raise file.error(line, "one of this case's `single_hops` lacks its `cloze` or `answer`.")

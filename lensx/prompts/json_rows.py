@@ -29,9 +29,7 @@ def json_values(file: File) -> Iterator[tuple[int, Any]]:
 
 
 def _broken(error: Exception) -> str:
-    return (
-        f"this is not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')}). Mend or remove it."
-    )
+    return f"this is not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')}). Mend or remove it."
 
 
 def _one_per_line(file: File) -> Iterator[tuple[int, Any]]:
@@ -59,9 +57,7 @@ class _Scanner:
             while self._peek() != "]":
                 yield self._value()
                 if self._peek() not in (",", "]"):
-                    raise self.file.error(
-                        self.line, "a comma or the closing ] is missing. Is the file whole?"
-                    )
+                    raise self.file.error(self.line, "a comma or the closing ] is missing. Is the file whole?")
                 self.at += self._peek() == ","
             self.at += 1
 

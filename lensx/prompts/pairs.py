@@ -10,9 +10,7 @@ from lensx.prompts.records import Prompts, Record
 class Pairs(Prompts):
     """The i-th target gets the i-th source. Sources start over if there are fewer, so every target is used."""
 
-    def __init__(
-        self, source: Any, target: Any, text_column: str | None = None, limit: int | None = None
-    ) -> None:
+    def __init__(self, source: Any, target: Any, text_column: str | None = None, limit: int | None = None) -> None:
         super().__init__(target, text_column, limit)
         self.sources = Prompts(source, text_column)
 
@@ -24,14 +22,10 @@ class Pairs(Prompts):
                 raise LensxError("There are no source prompts.")
             for record in (source, target):
                 if not record.fields.get("options"):
-                    raise record.error(
-                        "patching needs `options`. `lensx prompts choices` writes such prompts."
-                    )
+                    raise record.error("patching needs `options`. `lensx prompts choices` writes such prompts.")
             added = {"source_text": source.text, "source_options": source.fields["options"]}
             yield target._replace(fields=target.fields | added)
 
 
 def source_of(pair: Record) -> Record:
-    return pair._replace(
-        fields={"text": pair.fields["source_text"], "options": pair.fields["source_options"]}
-    )
+    return pair._replace(fields={"text": pair.fields["source_text"], "options": pair.fields["source_options"]})

@@ -14,12 +14,7 @@ _WORD_END = re.compile(r"\S(?=\s)")
 
 
 def prefixes(
-    corpus: Any,
-    *,
-    count: int | None = None,
-    per_paragraph: int = 1,
-    text_column: str | None = None,
-    seed: int = 0,
+    corpus: Any, *, count: int | None = None, per_paragraph: int = 1, text_column: str | None = None, seed: int = 0
 ) -> Iterator[dict[str, Any]]:
     """In the corpus's order. `count` keeps a uniform sample of that many, and holds only those in memory."""
     rng = random.Random(seed)
@@ -30,9 +25,7 @@ def prefixes(
     return cut
 
 
-def _cuts(
-    corpus: Any, text_column: str | None, per_paragraph: int, rng: random.Random
-) -> Iterator[dict[str, Any]]:
+def _cuts(corpus: Any, text_column: str | None, per_paragraph: int, rng: random.Random) -> Iterator[dict[str, Any]]:
     for document, text in enumerate(read_corpus(corpus, text_column)):
         for paragraph in map(str.strip, text.split("\n")):
             if len(paragraph) >= SHORTEST_PARAGRAPH:

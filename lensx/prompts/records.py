@@ -28,9 +28,7 @@ class Record(NamedTuple):
         return self.fields["text"]
 
     def error(self, problem: str) -> LensxError:
-        return (
-            self.file.error(self.line, problem) if self.file else LensxError(f"Prompt {self.line}: {problem}")
-        )
+        return self.file.error(self.line, problem) if self.file else LensxError(f"Prompt {self.line}: {problem}")
 
 
 class Prompts:
@@ -99,22 +97,18 @@ def _names(columns: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]
     text = find_column(columns, wanted)
     if text is None:
         return None
-    renamed = {find_column(columns, (name,)): name for name in ("answer", "options", "id")}
+    renamed: dict[str | None, str] = {find_column(columns, (name,)): name for name in ("answer", "options", "id")}
     renamed |= {"text": "original_text"} | {text: "text"}
     return tuple(renamed.get(column, str(column)) for column in columns)
 
 
-def _checked(
-    row: Row, line: int, file: File | None, wanted: tuple[str, ...], skip_empty: bool
-) -> tuple[Record, ...]:
+def _checked(row: Row, line: int, file: File | None, wanted: tuple[str, ...], skip_empty: bool) -> tuple[Record, ...]:
     names = _names(tuple(row), wanted)
     fields = {name: value for name, value in zip(names or (), row.values()) if value is not None}
     record = Record(fields, line, file)
     if names is None and not (file and file.suffix in (".csv", ".tsv")):  # there, the cell is only empty
         has = ", ".join(map(str, itertools.islice(row, 20))) or "none"
-        raise record.error(
-            f"no column named {' or '.join(map(repr, wanted))} (it has: {has}). Use --text-column."
-        )
+        raise record.error(f"no column named {' or '.join(map(repr, wanted))} (it has: {has}). Use --text-column.")
     for name in ("text", "answer"):
         if type(fields.get(name, "")) is str:
             continue
@@ -129,9 +123,7 @@ def _checked(
         del fields["answer"]
     if "options" in fields:
         fields["options"] = _options(record)
-    if not is_unicode(
-        "".join([value if type(value) is str else as_text(value) for value in fields.values()])
-    ):
+    if not is_unicode("".join([value if type(value) is str else as_text(value) for value in fields.values()])):
         raise record.error("it holds half of a surrogate pair, which is not a character. Mend the text.")
     return (record,)
 
@@ -142,18 +134,14 @@ def _options(record: Record) -> list[str]:
     if isinstance(options, str):
         try:
             listed = options.lstrip().startswith("[")
-            options = (
-                json.loads(options, parse_float=str) if listed else [o.strip() for o in options.split("|")]
-            )
+            options = json.loads(options, parse_float=str) if listed else [o.strip() for o in options.split("|")]
         except ValueError:
             raise record.error(problem) from None
         if not listed and len(options) < 2:
             raise record.error(problem)
     if isinstance(options, Mapping) or not isinstance(options, Iterable):
         raise record.error(problem)
-    if any(
-        option is None or isinstance(option, dict | list) or not str(option).strip() for option in options
-    ):
+    if any(option is None or isinstance(option, dict | list) or not str(option).strip() for option in options):
         raise record.error(problem)
     if len(options := [as_text(option) for option in options]) > MOST_OPTIONS:
         raise record.error(f"it has {len(options)} options, and the limit is {MOST_OPTIONS}.")

@@ -26,9 +26,7 @@ class Survey:
                 huge = type(value) is int and abs(value) >= 2**63
                 self._types.setdefault(name, set()).add(str if huge else type(value))
             if len(self._types) > MOST_COLUMNS:
-                raise record.error(
-                    f"the records have more than {MOST_COLUMNS:,} different columns between them."
-                )
+                raise record.error(f"the records have more than {MOST_COLUMNS:,} different columns between them.")
             self._hash.update(repr(sorted(record.fields.items())).encode())
             for name in self.widths:
                 if type(record.fields.get(name)) is list:

@@ -11,9 +11,7 @@ from lensx.errors import LensxError
 from lensx.paths import replacing
 
 
-def write_records(
-    records: Iterable[Mapping[str, Any]], out: str | os.PathLike, limit: int | None = None
-) -> int:
+def write_records(records: Iterable[Mapping[str, Any]], out: str | os.PathLike, limit: int | None = None) -> int:
     """Returns how many. If anything fails, `out` stays as it was."""
     if Path(out).suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         raise LensxError(f"Records are written as JSON Lines. End {out} in .jsonl.")

@@ -44,9 +44,9 @@ def encode_chunk(name: str, values: np.ndarray, shape: tuple[int, ...]) -> list[
     else:
         filled[...] = values
     options = _blosc(array)
-    content = numcodecs.Blosc(
-        **options | {"shuffle": getattr(numcodecs.Blosc, options["shuffle"].upper())}
-    ).encode(chunk)
+    content = numcodecs.Blosc(**options | {"shuffle": getattr(numcodecs.Blosc, options["shuffle"].upper())}).encode(
+        chunk
+    )
     return [content, _checksum(content)]
 
 
@@ -56,12 +56,11 @@ def encode_shard(plan: Plan, name: str, values: np.ndarray, pool: Executor) -> l
     places = list(np.ndindex(*(math.ceil(size / step) for size, step in zip(values.shape, chunk))))
 
     def encode(place: tuple[int, ...]) -> list[bytes]:
-        return encode_chunk(
-            name, values[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, chunk))], chunk
-        )
+        return encode_chunk(name, values[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, chunk))], chunk)
 
     index = np.full((*(size // step for size, step in zip(shard, chunk)), 2), _ABSENT, "<u8")
-    pieces, offset = [], 0
+    pieces: list[bytes] = []
+    offset = 0
     for place, encoded in zip(places, (pool.map if values.nbytes > 2**22 else map)(encode, places)):
         index[place] = offset, sum(map(len, encoded))
         pieces, offset = pieces + encoded, offset + int(index[place][1])

@@ -1,20 +1,51 @@
 """A store's files, on disk or in an object store. A file appears whole or not at all."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lensx.errors import DamagedStore
+from lensx.console import log
+from lensx.errors import DamagedStore, LensxError, first_line
 from lensx.paths import PARTIAL, filesystem, replacing
 
 Stamp = list[Any]  # a file's size and SHA-256
 LOCKS = "lensx/locks"
+PATIENCE_SECONDS = 600
+Result = TypeVar("Result")
+
+
+def patiently(method: Callable[..., Result]) -> Callable[..., Result]:
+    """Has a method of a `Folder` wait out an object store that was there and has gone away."""
+
+    @functools.wraps(method)
+    def attempt(folder: "Folder", *arguments: Any, **options: Any) -> Result:
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.5
+        while not folder.local:
+            try:
+                result = method(folder, *arguments, **options)
+            except LensxError:
+                raise
+            except Exception as error:  # each file system has errors of its own
+                refused = isinstance(error, PermissionError | FileNotFoundError)
+                if refused or not folder.reached or time.monotonic() > deadline:
+                    fix = "Check its address and your credentials. The same command resumes."
+                    raise LensxError(f"Cannot use {folder}: {first_line(error)}. {fix}") from error
+                log.warning(f"{folder} does not answer ({first_line(error)[:80]}). Trying again.")
+                time.sleep(pause := min(2 * pause, 30))
+            else:
+                folder.reached = True
+                return result
+        return method(folder, *arguments, **options)
+
+    return attempt
 
 
 class Folder:
@@ -22,6 +53,7 @@ class Folder:
         self.name = os.fspath(url)
         self.fs, self.root = filesystem(self.name)
         self.local = isinstance(self.fs, LocalFileSystem)
+        self.reached = False
 
     def __str__(self) -> str:
         return self.name
@@ -34,10 +66,12 @@ class Folder:
     def path(self, file: str) -> str:
         return f"{self.root}/{file}"
 
+    @patiently
     def has(self, file: str) -> bool:
         self.fs.invalidate_cache()  # other workers write here too
         return self.fs.exists(self.path(file))
 
+    @patiently
     def sizes(self, under: str = "") -> dict[str, int]:
         """Every file's size, by its path within the store. Files still being written are left out."""
         self.fs.invalidate_cache()
@@ -46,25 +80,30 @@ class Folder:
                 found = self.fs.find(self.path(under).rstrip("/"), detail=True)
                 break
         files = {path[len(self.root) + 1 :]: info["size"] for path, info in found.items()}
-        return {
-            file: size for file, size in files.items() if PARTIAL not in file and not file.startswith(LOCKS)
-        }
+        return {file: size for file, size in files.items() if PARTIAL not in file and not file.startswith(LOCKS)}
 
     def damage(self, file: str, problem: str) -> DamagedStore:
         return DamagedStore(f"{self} is damaged: {file} {problem}. Run: lensx verify --repair {self}")
 
-    def open(self, file: str) -> IO[bytes]:
+    def _open(self, file: str) -> IO[bytes]:
         try:
             return self.fs.open(self.path(file), "rb")
         except FileNotFoundError:
             raise self.damage(file, "is missing") from None
 
+    @patiently
     def read(self, file: str, expected: Stamp | None = None) -> bytes:
-        with self.open(file) as stream:
+        with self._open(file) as stream:
             content = stream.read()
         if expected and stamp_of(content) != expected:
             raise self.damage(file, "is not what was written")
         return content
+
+    @patiently
+    def read_with(self, file: str, read: Callable[[IO[bytes]], Result]) -> Result:
+        """For a file too large to read whole."""
+        with self._open(file) as stream:
+            return read(stream)
 
     def read_json(self, file: str) -> Any:
         try:
@@ -72,25 +111,26 @@ class Folder:
         except ValueError:
             raise self.damage(file, "is not valid JSON") from None
 
+    @patiently
     def stamp(self, file: str) -> Stamp:
-        with self.open(file) as stream:
-            sha256 = hashlib.file_digest(stream, "sha256")  # type: ignore[arg-type]
+        with self._open(file) as stream:
+            sha256 = hashlib.file_digest(stream, "sha256")  # type: ignore[arg-type,call-overload]
             return [stream.tell(), sha256.hexdigest()]
 
-    @contextlib.contextmanager
-    def creating(self, file: str) -> Iterator[IO[bytes]]:
+    @patiently
+    def write_with(self, file: str, write: Callable[[IO[bytes]], Any]) -> None:
         if not self.local:
             stream = self.fs.open(self.path(file), "wb", autocommit=False)
             try:
                 with stream:
-                    yield stream
+                    write(stream)
             except BaseException:
                 stream.discard()
                 raise
             stream.commit()
             return
         with replacing(self.path(file)) as partial, open(partial, "wb") as stream:
-            yield stream
+            write(stream)
         if os.name == "posix":  # the new name must outlast a power cut too
             directory = os.open(Path(self.path(file)).parent, os.O_RDONLY)
             try:
@@ -99,11 +139,10 @@ class Folder:
                 os.close(directory)
 
     def write(self, file: str, *pieces: bytes) -> Stamp:
-        with self.creating(file) as stream:
-            for piece in pieces:
-                stream.write(piece)
+        self.write_with(file, lambda stream: [stream.write(piece) for piece in pieces])
         return stamp_of(*pieces)
 
+    @patiently
     def remove(self, file: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(self.path(file))

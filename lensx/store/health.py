@@ -6,7 +6,7 @@ from typing import Any
 
 from lensx.errors import DamagedStore
 from lensx.store import schema
-from lensx.store.folder import Folder
+from lensx.store.folder import Folder, Stamp
 from lensx.store.ledger import PROMPTS_RECORD, committed_units, read_record
 from lensx.store.plan import Plan
 from lensx.store.reader import newest_store
@@ -38,7 +38,8 @@ def verify(store: str | os.PathLike | None = None) -> dict[str, str]:
     finished = folder.has(schema.MANIFEST) or folder.has(schema.GROUP)
     records = [PROMPTS_RECORD] * (finished or folder.has(PROMPTS_RECORD))
     records += map(schema.commit_file, plan.units if finished else sorted(committed_units(folder)))
-    damaged, expected = {}, {}
+    damaged = {}
+    expected: dict[str, tuple[str, Stamp]] = {}
     for record in [schema.MANIFEST] * finished + records:  # the manifest answers only for what no unit does
         try:
             expected |= {file: (record, stamp) for file, stamp in read_record(folder, record).items()}
@@ -50,9 +51,7 @@ def verify(store: str | os.PathLike | None = None) -> dict[str, str]:
 
     with ThreadPoolExecutor(8) as pool:
         return damaged | {
-            file: expected[file][0]
-            for file, sound in zip(expected, pool.map(is_sound, expected))
-            if not sound
+            file: expected[file][0] for file, sound in zip(expected, pool.map(is_sound, expected)) if not sound
         }
 
 

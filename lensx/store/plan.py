@@ -54,9 +54,7 @@ class Plan:
     def read(cls, folder: Folder) -> "Plan":
         if not folder.has(schema.PLAN):
             if folder.has(schema.MANIFEST) or folder.has("lensx/units"):
-                raise DamagedStore(
-                    f"{folder} is damaged: {schema.PLAN} is missing. Extract it again elsewhere."
-                )
+                raise DamagedStore(f"{folder} is damaged: {schema.PLAN} is missing. Extract it again elsewhere.")
             raise LensxError(f"{folder} is not a lensx store. `lensx extract` makes one.")
         fields = folder.read_json(schema.PLAN)
         if isinstance(fields.get("format"), int):
@@ -68,6 +66,4 @@ class Plan:
 
 def refuse_newer(folder: Folder, version: int) -> None:
     if version > schema.FORMAT:
-        raise LensxError(
-            f"{folder} has store format {version}, and this lensx reads {schema.FORMAT}. Upgrade lensx."
-        )
+        raise LensxError(f"{folder} has store format {version}, and this lensx reads {schema.FORMAT}. Upgrade lensx.")

@@ -50,9 +50,7 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
         raise folder.damage(schema.GROUP, "is missing")
     if not finished and not (partial and units):
         done = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
-        fix = "Run the same `lensx extract` again to finish it" + ", or read those with --partial" * bool(
-            units
-        )
+        fix = "Run the same `lensx extract` again to finish it" + ", or read those with --partial" * bool(units)
         raise LensxError(f"{folder} is not finished: it has {done}. {fix}.")
 
     if finished:
@@ -90,9 +88,7 @@ def _check(folder: Folder, stamps: Mapping[str, Stamp]) -> None:
     sizes = folder.sizes()
     for file, (size, _) in stamps.items():
         if sizes.get(file) != size:
-            raise folder.damage(
-                file, f"has {sizes[file]:,} bytes of {size:,}" if file in sizes else "is missing"
-            )
+            raise folder.damage(file, f"has {sizes[file]:,} bytes of {size:,}" if file in sizes else "is missing")
     tables = [file for file in stamps if file.endswith(".parquet")]
     cheap = sum(sizes[file] for file in tables) < HASHED_AT_OPEN and (folder.local or len(tables) < 32)
     for file in [schema.GROUP] * (schema.GROUP in stamps) + tables * cheap:

@@ -78,12 +78,8 @@ ARRAYS = {
     "probability_moments": Array(
         ("unit", "moment", "layer", "vocab"), "float32", "sums of y, y*y and y*n", "--save mean-probability"
     ),
-    "patched_id": Array(
-        ("row", "layer"), "int32", "the prediction when patched at that layer", "`lensx patch`"
-    ),
-    "source_option_id": Array(
-        ("row", "source_option"), "int32", "as option_id, of the source", "`lensx patch`"
-    ),
+    "patched_id": Array(("row", "layer"), "int32", "the prediction when patched at that layer", "`lensx patch`"),
+    "source_option_id": Array(("row", "source_option"), "int32", "as option_id, of the source", "`lensx patch`"),
     "layer": Array(("layer",), "int32", "layer i is the input of block i; the last is the final output"),
     "token_text": Array(("vocab",), "str", "each token's text"),
     "token_count": Array(("vocab",), "int64", "how often it occurs in the prompts; 0 for special tokens"),

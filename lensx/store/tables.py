@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -61,9 +61,12 @@ class Tables:
         """Columns of prompts.parquet, one row per index."""
         groups = np.searchsorted(self.group_starts, indices, "right") - 1
         needed = np.unique(groups)
-        with self.folder.open(schema.PROMPTS) as stream:
+
+        def read(stream: IO[bytes]) -> pa.Table:
             parquet = pq.ParquetFile(stream, metadata=self.metadata, page_checksum_verification=True)
-            table = parquet.read_row_groups(needed.tolist(), list(columns), use_threads=False)
+            return parquet.read_row_groups(needed.tolist(), list(columns), use_threads=False)
+
+        table = self.folder.read_with(schema.PROMPTS, read)
         offsets = np.append(0, np.diff(self.group_starts)[needed].cumsum())
         return table.take(offsets[np.searchsorted(needed, groups)] + indices - self.group_starts[groups])
 
@@ -92,8 +95,7 @@ def _checked_metadata(url: str, size: int, sha256: str) -> pq.FileMetaData:
     folder = Folder(url)
     if folder.stamp(schema.PROMPTS) != [size, sha256]:
         raise folder.damage(schema.PROMPTS, "is not what was written")
-    with folder.open(schema.PROMPTS) as stream:
-        return pq.read_metadata(stream)
+    return folder.read_with(schema.PROMPTS, pq.read_metadata)
 
 
 def column(dataset: xr.Dataset, name: str) -> xr.DataArray:

@@ -6,10 +6,10 @@ everything, so nothing that a reader or a resuming worker trusts is ever half th
 
 import contextlib
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,9 +33,7 @@ def existing_plan(folder: Folder, request: Mapping[str, Any]) -> Plan | None:
         return None
     plan = Plan.read(folder)
     changes = [
-        f"other {name}"
-        if name in ("prompts", "weights", "tokenizer")
-        else f"{name} {value}, not {request.get(name)}"
+        f"other {name}" if name in ("prompts", "weights", "tokenizer") else f"{name} {value}, not {request.get(name)}"
         for name, value in plan.request.items()
         if request.get(name) != value
     ]
@@ -53,37 +51,33 @@ def adopt_plan(folder: Folder, plan: Plan) -> Plan:
     return plan
 
 
-def write_prompts(folder: Folder, columns: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def write_prompts(folder: Folder, columns: pa.Schema, tables: Callable[[], Iterable[pa.Table]]) -> None:
+    def write(stream: IO[bytes]) -> None:
+        with pq.ParquetWriter(
+            stream, columns, compression="zstd", write_page_checksum=True, write_statistics=False
+        ) as parquet:
+            for table in tables():
+                parquet.write_table(table)
+
     with folder.lock("prompts"):
-        if folder.has(PROMPTS_RECORD) and folder.has(schema.PROMPTS):
-            return
-        with folder.creating(schema.PROMPTS) as stream:
-            options = {"compression": "zstd", "write_page_checksum": True, "write_statistics": False}
-            with pq.ParquetWriter(stream, columns, **options) as parquet:
-                for table in tables:
-                    parquet.write_table(table)
-        write_record(folder, PROMPTS_RECORD, {schema.PROMPTS: folder.stamp(schema.PROMPTS)})
+        if not (folder.has(PROMPTS_RECORD) and folder.has(schema.PROMPTS)):
+            folder.write_with(schema.PROMPTS, write)
+            write_record(folder, PROMPTS_RECORD, {schema.PROMPTS: folder.stamp(schema.PROMPTS)})
 
 
-def write_unit(
-    folder: Folder, plan: Plan, unit: int, arrays: Mapping[str, np.ndarray], tokens: pa.Table
-) -> None:
+def write_unit(folder: Folder, plan: Plan, unit: int, arrays: Mapping[str, np.ndarray], tokens: pa.Table) -> None:
     with folder.lock(str(unit % 1024)), ThreadPoolExecutor(8) as encoders, ThreadPoolExecutor(12) as writers:
         if folder.has(schema.commit_file(unit)):
             return
 
         def write_shard(name: str) -> Stamp:
-            return folder.write(
-                plan.shard_file(name, unit), *encode_shard(plan, name, arrays[name], encoders)
-            )
+            return folder.write(plan.shard_file(name, unit), *encode_shard(plan, name, arrays[name], encoders))
 
         written = {plan.shard_file(name, unit): writers.submit(write_shard, name) for name in arrays}
         table = io.BytesIO()
         pq.write_table(tokens, table, compression="zstd")
         stamps = {schema.tokens_file(unit): folder.write(schema.tokens_file(unit), table.getvalue())}
-        write_record(
-            folder, schema.commit_file(unit), stamps | {file: done.result() for file, done in written.items()}
-        )
+        write_record(folder, schema.commit_file(unit), stamps | {file: done.result() for file, done in written.items()})
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
@@ -123,9 +117,7 @@ def count_tokens(folder: Folder, units: Iterable[int], stamps: Mapping[str, Stam
     counts = np.zeros(vocab, np.int64)
     for file in map(schema.tokens_file, units):
         table = pq.ParquetFile(pa.BufferReader(folder.read(file, stamps[file]))).read(["token_ids"])
-        counts += np.bincount(table["token_ids"].combine_chunks().flatten().to_numpy(), minlength=vocab)[
-            :vocab
-        ]
+        counts += np.bincount(table["token_ids"].combine_chunks().flatten().to_numpy(), minlength=vocab)[:vocab]
     return counts
 
 

@@ -49,16 +49,9 @@ def evaluate_lens(
     translators = [lens.translators(model) for lens in lenses]
     sums, rows = 0, 0
     with runner.on_device(), progress(sum(span.stop for span in spans), "tokens") as show:
-        for batch in runner.batches(
-            spans, min(token_budget(model, 4), 512 if model.device.type == "cpu" else 8192)
-        ):
-            following = upload(
-                np.concatenate([spans[m].tokens[1:] for m in batch.members]).astype(int), model.device
-            )
-            sums = (
-                sums
-                + _scores(runner.head, runner.states(batch).residual, translators, following).cpu().numpy()
-            )
+        for batch in runner.batches(spans, min(token_budget(model, 4), 512 if model.device.type == "cpu" else 8192)):
+            following = upload(np.concatenate([spans[m].tokens[1:] for m in batch.members]).astype(int), model.device)
+            sums = sums + _scores(runner.head, runner.states(batch).residual, translators, following).cpu().numpy()
             show(rows := rows + len(following))
     if not np.isfinite(sums).all():
         raise not_finite(model.dtype)

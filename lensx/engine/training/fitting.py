@@ -70,9 +70,7 @@ class Fit:
         """Of each row in the loss, given the last layer's states."""
         if not self.mask or self.mask.kind != "positions":
             return torch.ones(len(final), device=final.device)
-        best = torch.cat(
-            [self._logits(block).argmax(1) for block in self.head.normalise(final).split(self.rows)]
-        )
+        best = torch.cat([self._logits(block).argmax(1) for block in self.head.normalise(final).split(self.rows)])
         return torch.where(best == self.mask.token, MASK_FACTOR, 1.0)
 
     @staticmethod
@@ -97,9 +95,7 @@ class Fit:
             ridge = max(RIDGE, 0.1 * (len(moments) / float(self.count)) ** 1.5)
             scale = moments.diagonal().clamp(min=1e-20).sqrt().double()
             inverse = (
-                torch.cholesky_inverse(_damped_factor(moments / scale / scale[:, None], ridge))
-                / scale
-                / scale[:, None]
+                torch.cholesky_inverse(_damped_factor(moments / scale / scale[:, None], ridge)) / scale / scale[:, None]
             )
             self.translators[layer] = self.cross[layer].double() @ inverse
             moments.copy_(inverse * self.count)
@@ -140,9 +136,7 @@ class Fit:
     def step(self, number: int, rate: float) -> None:
         """The gradient, whitened on both sides (as in K-FAC). `number` counts from 0."""
         self.outputs.lerp_(self.spread / self.count, max(1 - MEMORY, 1 / (number + 1)))
-        for translator, gradient, inputs, outputs in zip(
-            self.translators, self.cross, self.inputs, self.outputs
-        ):
+        for translator, gradient, inputs, outputs in zip(self.translators, self.cross, self.inputs, self.outputs):
             gradient = gradient / self.count
             direction = torch.cholesky_solve(
                 linear(gradient, inputs).double(), _damped_factor(outputs, DAMPING)

@@ -19,19 +19,14 @@ READ_TIMES = 20  # passages are drawn from at most this many times the tokens th
 
 
 def sample_passages(
-    model: Model,
-    corpus: Any,
-    tokens: int,
-    held_out: bool | None,
-    text_column: str | None = None,
-    seed: int = 0,
+    model: Model, corpus: Any, tokens: int, held_out: bool | None, text_column: str | None = None, seed: int = 0
 ) -> list[np.ndarray]:
     """About `tokens` tokens, in a random order. With `held_out` None, passages of both kinds are taken."""
     rng = np.random.default_rng(seed)
     kept: list[tuple[float, int, np.ndarray]] = []
     size = read = 0
     for passage in _passages(model, corpus, text_column):
-        if held_out is not None and (hashlib.sha256(passage).digest()[0] % HELD_OUT_ONE_IN == 0) != held_out:
+        if held_out is not None and (hashlib.sha256(passage.data).digest()[0] % HELD_OUT_ONE_IN == 0) != held_out:
             continue
         heapq.heappush(kept, (rng.random(), read, passage))
         size, read = size + len(passage), read + len(passage)

@@ -68,9 +68,7 @@ def train_lens(
     passages = sample_passages(model, files or corpus, tokens, False, text_column, seed)
     masked = None if mask_token is None else Mask(_token_id(model, mask_token), mask)
     schedule = _schedule(passages, model.anatomy.hidden, steps)
-    request = model.identity | {
-        "text": digest([p.tolist() for p in passages[:: max(len(passages) // 999, 1)]])
-    }
+    request = model.identity | {"text": digest([p.tolist() for p in passages[:: max(len(passages) // 999, 1)]])}
     request |= {"tokens": sum(map(len, passages)), "steps": len(schedule[1]), "mask": masked and vars(masked)}
     folder = Path(out) if out else cache_folder(model) / digest(request)[:12]
     _claim(folder, request)
@@ -80,18 +78,10 @@ def train_lens(
         log.info(f"{folder} is already trained.")
         (folder / CONFIG).touch()  # of a model's cached lenses, `auto` takes the newest
     elif count > 1:
-        options = {
-            "tokens": tokens,
-            "steps": steps,
-            "mask_token": mask_token,
-            "mask": mask,
-            "text_column": text_column,
-        }
+        options = {"tokens": tokens, "steps": steps, "mask_token": mask_token, "mask": mask, "text_column": text_column}
         options |= {"seed": seed, "revision": model.revision, "dtype": request["dtype"]}
         log.info(f"Training on {count} GPUs.")
-        with launched(
-            count, __name__, [model.name, [file.name for file in files], str(folder), options]
-        ) as workers:
+        with launched(count, __name__, [model.name, [file.name for file in files], str(folder), options]) as workers:
             workers.wait()
     else:
         _train(model, folder, *schedule, masked, worker)
@@ -114,8 +104,7 @@ def _schedule(passages: Passages, hidden: int, steps: int | None) -> tuple[list[
     def batches(size: int) -> list[Passages]:
         numbers = (np.cumsum([len(passage) for passage in passages]) - 1) // size
         return [
-            [passages[i] for i in group]
-            for _, group in itertools.groupby(range(len(passages)), numbers.__getitem__)
+            [passages[i] for i in group] for _, group in itertools.groupby(range(len(passages)), numbers.__getitem__)
         ]
 
     total = sum(map(len, passages))
@@ -123,18 +112,14 @@ def _schedule(passages: Passages, hidden: int, steps: int | None) -> tuple[list[
     # The regression has settled long before it has seen 256 tokens for each dimension.
     size = max(2048, 4 * hidden)
     regression = batches(size)[: 256 * hidden // size + 1]
-    return regression, list(
-        itertools.islice(itertools.cycle(by_step), len(by_step) if steps is None else steps)
-    )
+    return regression, list(itertools.islice(itertools.cycle(by_step), len(by_step) if steps is None else steps))
 
 
 def _claim(folder: Path, request: dict[str, Any]) -> None:
     others = [file for file in folder.glob("*") if not file.name.startswith(PARTIAL)]
     if (folder / REQUEST).exists():
         if json.loads((folder / REQUEST).read_text()) != request:
-            raise LensxError(
-                f"{folder} holds a lens of another model, text or options. Choose another --out."
-            )
+            raise LensxError(f"{folder} holds a lens of another model, text or options. Choose another --out.")
     elif others or folder.is_file():
         raise LensxError(f"{folder} holds other files. Choose another --out.")
     else:
@@ -143,12 +128,7 @@ def _claim(folder: Path, request: dict[str, Any]) -> None:
 
 
 def _train(
-    model: Model,
-    folder: Path,
-    regression: list[Passages],
-    steps: list[Passages],
-    mask: Mask | None,
-    worker: Worker,
+    model: Model, folder: Path, regression: list[Passages], steps: list[Passages], mask: Mask | None, worker: Worker
 ) -> None:
     runner, budget = model.runner, token_budget(model, 4)
     fit = Fit(runner.head, len(runner.anatomy.blocks), runner.anatomy.hidden, mask)
@@ -159,10 +139,7 @@ def _train(
             to(runner.states(batch).residual)
 
     done = _restore(folder / CHECKPOINT, fit)  # 1 for the regression, and then 1 for each step
-    sizes = [
-        sum(len(passage) for batch in regression for passage in batch),
-        *(sum(map(len, s)) for s in steps),
-    ]
+    sizes = [sum(len(passage) for batch in regression for passage in batch), *(sum(map(len, s)) for s in steps)]
     saved, seen = 0.0, sum(sizes[:done])
     with torch.no_grad(), runner.on_device(), progress(sum(sizes), "tokens", seen) as show:
         for stage in range(done, len(sizes)):
@@ -210,11 +187,7 @@ def write_lens(folder: Path, model: Model, translators: Tensor) -> None:
     with replacing(folder / PARAMETERS) as file:
         torch.save(state, file)
     config = {"base_model_name_or_path": model.name, "base_model_revision": model.revision, "bias": True}
-    config |= {
-        "d_model": model.anatomy.hidden,
-        "num_hidden_layers": len(translators),
-        "lens_type": "linear_tuned_lens",
-    }
+    config |= {"d_model": model.anatomy.hidden, "num_hidden_layers": len(translators), "lens_type": "linear_tuned_lens"}
     with replacing(folder / CONFIG) as file:  # last, as it marks the lens as whole
         file.write_text(json.dumps(config | {"unembed_hash": unembed_hash(model)}))
 
@@ -222,6 +195,4 @@ def write_lens(folder: Path, model: Model, translators: Tensor) -> None:
 if __name__ == "__main__":
     from lensx.prompts.files import find_files
 
-    run_worker(
-        lambda model, corpus, out, options: train_lens(model, find_files(corpus), out, **options), sys.argv[1]
-    )
+    run_worker(lambda model, corpus, out, options: train_lens(model, find_files(corpus), out, **options), sys.argv[1])

@@ -110,6 +110,6 @@ def attend(
         QUERIES=visibility.query_block,
         KEYS=KEY_BLOCK,
         num_warps=4,
-        num_stages=2 if size * query.element_size() <= 256 else 1,
+        num_stages=2 if size * query.element_size() <= 512 else 1,
     )
     return out

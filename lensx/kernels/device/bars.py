@@ -23,9 +23,7 @@ def bars_kernel(states, weight, bias, targets, bars, rows, tiles, WIDTH: tl.cons
     tl.store(bars + cell, capped(diagonal, SOFTCAP))
 
 
-def target_logits(
-    states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float | None
-) -> Tensor:
+def target_logits(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
     rows, width = states.shape
     bars = torch.empty_like(targets, dtype=torch.float32)
     grid = (triton.cdiv(rows, ROWS.value), targets.shape[1])

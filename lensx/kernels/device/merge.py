@@ -4,18 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lensx.kernels.device.tiles import (
-    DEEPEST,
-    HEADER,
-    LN2,
-    LOW,
-    SURFACE,
-    TILE,
-    capped,
-    depth_of,
-    multiply,
-    on_grid,
-)
+from lensx.kernels.device.tiles import DEEPEST, HEADER, LN2, LOW, SURFACE, TILE, capped, depth_of, multiply, on_grid
 from lensx.kernels.head import Reading
 
 NO_TOKEN = tl.constexpr(2**31 - 1)
@@ -114,9 +103,7 @@ def merge_kernel(
         wanted = tl.load(targets + cell)
         # Within the top-k, rank comes from the top-k itself, so that the two cannot disagree.
         listed = tl.max(tl.where(top_id == wanted, top, LOW), 0)
-        logit = tl.where(
-            listed > LOW, listed, tl.minimum(on_grid(tl.load(bars + cell), peak + SURFACE), last)
-        )
+        logit = tl.where(listed > LOW, listed, tl.minimum(on_grid(tl.load(bars + cell), peak + SURFACE), last))
         better = tl.sum((top > logit).to(tl.int32), 0)
         better = tl.where(listed > LOW, better, tl.maximum(better, tl.load(above + cell)))
         tl.store(out_rank + cell, tl.where(wanted < 0, -1, better + 1))

@@ -56,9 +56,7 @@ class TritonReader:
     def read(self, states: Tensor, targets: Tensor, k: int) -> Reading:
         operands = (states, self.weight, self.bias)
         bars = target_logits(*operands, targets, self.softcap)
-        records, above = screen(
-            *operands, bars, self.vocab, self.softcap, self.keys(k), self.tiling, self.programs
-        )
+        records, above = screen(*operands, bars, self.vocab, self.softcap, self.keys(k), self.tiling, self.programs)
         return merge(*operands, targets, bars, above, records, self.vocab, self.softcap, k)
 
 

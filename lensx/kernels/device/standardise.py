@@ -22,9 +22,7 @@ def standardise_kernel(
 ):
     row, layer = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     column = tl.arange(0, BLOCK)
-    state = tl.load(states + layer * layer_stride + row * HIDDEN + column, column < HIDDEN, 0.0).to(
-        tl.float32
-    )
+    state = tl.load(states + layer * layer_stride + row * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
     if CENTRE:
         state = tl.where(column < HIDDEN, state - tl.sum(state, 0) / HIDDEN, 0.0)
     state /= tl.sqrt(tl.sum(state * state, 0) / HIDDEN + eps)
@@ -37,7 +35,5 @@ def standardise(states: Tensor, norm: Standardise, gain: Tensor, width: int, dty
     layers, rows, hidden = states.shape
     out = torch.empty(layers * rows, width, dtype=dtype, device=states.device)
     block = triton.next_power_of_2(width)
-    standardise_kernel[(rows, layers)](
-        states, gain, out, states.stride(0), norm.eps, hidden, width, norm.centre, block
-    )
+    standardise_kernel[(rows, layers)](states, gain, out, states.stride(0), norm.eps, hidden, width, norm.centre, block)
     return out

@@ -35,9 +35,7 @@ def translate_kernel(
     real = column[None, :] < HIDDEN
     total += tl.load(state + column[None, :], real, 0.0).to(tl.float32)
     total += tl.load(bias + layer * HIDDEN + column[None, :], real, 0.0)
-    tl.store(
-        out + (layer * rows + row[:, None]) * HIDDEN + column[None, :], total, real & (row[:, None] < rows)
-    )
+    tl.store(out + (layer * rows + row[:, None]) * HIDDEN + column[None, :], total, real & (row[:, None] < rows))
 
 
 def translate(states: Tensor, translators: Translators) -> Tensor:
@@ -46,7 +44,5 @@ def translate(states: Tensor, translators: Translators) -> Tensor:
     out = torch.empty(states.shape, dtype=torch.float32, device=states.device)
     tile = (64, 64, 16) if states.dtype == torch.float32 else (128, 128, 64)
     grid = (triton.cdiv(hidden, tile[1]), triton.cdiv(rows, tile[0]), layers)
-    translate_kernel[grid](
-        states, *translators, out, rows, states.stride(0), hidden, *tile, num_warps=8, num_stages=3
-    )
+    translate_kernel[grid](states, *translators, out, rows, states.stride(0), hidden, *tile, num_warps=8, num_stages=3)
     return out
