@@ -34,6 +34,9 @@ _EXPORTS = {
     "early_exit": "analyses.depth.early_exit",
     "options": "analyses.tasks.options",
     "patching": "analyses.tasks.patching",
+    "trace": "tracing.trace",
+    "report": "analyses.report.report",
+    "export": "store.export.export",
     "table": "analyses.results.table",
     "plot": "analyses.figures.plot",
 }

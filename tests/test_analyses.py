@@ -14,6 +14,7 @@ import xarray as xr
 from helpers import *
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import t
 
 import lensx
 from lensx import LensxError
@@ -70,7 +71,7 @@ def test_crossing_and_its_interval(made_up):
         residuals = np.array([(layers[prompt == p] - layers.mean()).sum() for p in np.unique(prompt)])
         error = residuals.std(ddof=1) * len(residuals) ** 0.5 / ROWS
         assert cell.mean_layer == pytest.approx(layers.mean())
-        assert cell.high == pytest.approx(layers.mean() + 1.96 * error, abs=1e-4)
+        assert cell.high == pytest.approx(layers.mean() + t.ppf(0.975, len(residuals) - 1) * error, abs=1e-4)
 
 
 def test_copies_of_a_row_do_not_narrow_an_interval(made_up):
@@ -177,7 +178,7 @@ def test_mean_probability(model, llama, tokenizer, monkeypatch):
     mean, rows = np.concatenate(each).mean(0), sum(map(len, each))
     error = np.std([(prompt - mean).sum(0) for prompt in each], 0, ddof=1) * len(each) ** 0.5 / rows
     np.testing.assert_allclose(result.probability, mean, atol=1e-6, rtol=1e-3)
-    np.testing.assert_allclose(result.high, mean + 1.96 * error, atol=1e-6, rtol=1e-2)
+    np.testing.assert_allclose(result.high, mean + t.ppf(0.975, len(each) - 1) * error, atol=1e-6, rtol=1e-2)
 
 
 def test_frequency_tables(folder, model, tokenizer):

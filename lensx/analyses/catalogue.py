@@ -10,6 +10,7 @@ class Analysis:
     series: str | None  # the dimension across a table, with a line each in a figure
     label: str
     reading: str  # one sentence on how to read it
+    needs: str = "top_id"  # an array, without which a store does not support it
 
 
 ANALYSES = {
@@ -32,14 +33,17 @@ ANALYSES = {
     "options": Analysis(
         "mean_rank", "layer", "option", "Mean rank",
         "The options' ranks fall as the model collects them, and from the transition layer it chooses among them.",
+        "option_rank",
     ),
     "patching": Analysis(
         "share", "layer", "outcome", "Share of predictions",
         "Once the source's options win, the patched state already carries its task.",
+        "patched_id",
     ),
     "mean-probability": Analysis(
         "probability", "frequency_rank", "layer", "Mean probability",
         "A faithful lens gives each token, on average, the probability that the last layer gives it.",
+        "probability_moments",
     ),
     "top-tokens": Analysis(
         "share", "layer", "token_id", "Share of rows won",

@@ -25,6 +25,7 @@ from lensx.paths import replacing
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three more.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#7B4173", "#8C6D31", "#999999", "#B5CF6B"]
 MOST_PANEL_ROWS = 12
+TRANSITION = "mean transition"
 _WIDE_FONTS = ["Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Hiragino Sans", "Microsoft YaHei"]
 
 
@@ -89,6 +90,9 @@ def plot(*results: xr.Dataset, out: str | os.PathLike | None = None) -> Figure:
         for axes in grid[:, 1:].ravel():
             axes.set_ylabel("")
         entries = {label: handle for axes in grid.ravel() for handle, label in zip(*axes.get_legend_handles_labels())}
+        entries = dict(sorted(entries.items(), key=lambda entry: entry[0] == TRANSITION))
+        if spec.value == "probability":
+            grid[0, 0].set_ylim(max(grid[0, 0].get_ylim()[0], 1e-7), 1)
         if len(entries) > 1:
             heading = str(columns[0][0][2]).removesuffix("_id").replace("_", " ")
             figure.legend(entries.values(), entries, loc="outside right center", title=drawable(heading))
@@ -139,9 +143,12 @@ def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, col
             axes.fill_betweenx(along, low, high, **band)
         else:
             axes.plot(along, value, **style)
-            axes.fill_between(along, low, high, **band)
+            # On a logarithmic axis, a band down to 0 would fill the panel.
+            axes.fill_between(
+                along, np.where(low > 0, low, value) if spec.value == "probability" else low, high, **band
+            )
     if "transition_layer" in panel and np.isfinite(layer := panel["transition_layer"].item()):
-        axes.axvline(layer, color="0.3", linestyle="--", linewidth=1, label="mean transition")
+        axes.axvline(layer, color="0.3", linestyle="--", linewidth=1, label=TRANSITION)
     _label_axes(axes, spec)
 
 

@@ -14,6 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
+from scipy.special import stdtrit
 
 # Given blocks of arrays, returns [rows, *cells] values, and where they count (None: everywhere).
 # A value that does not count must be 0.
@@ -150,7 +151,7 @@ def _estimates(moments: np.ndarray, share: bool) -> np.ndarray:
         mean = y / n
         spread = np.maximum(yy - 2 * mean * yn + mean**2 * nn, 0)
         variance = np.where(prompts > 1, spread / n**2 * prompts / (prompts - 1), np.nan)
-        centre, half = mean, Z * np.sqrt(variance)
+        centre, half = mean, stdtrit(prompts - 1, 0.975) * np.sqrt(variance)  # Student's t
         if share:  # Wilson's interval, on as many independent rows as would give this variance
             size = np.where(variance > 1e-18, np.minimum(mean * (1 - mean) / variance, n), prompts)
             centre = (mean + Z**2 / (2 * size)) / (1 + Z**2 / size)

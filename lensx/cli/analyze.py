@@ -24,7 +24,7 @@ _LIST = "\b\n" + "\n".join(f"{name:<17} {analysis.reading}" for name, analysis i
 @click.option(
     "--by", metavar="COLUMN", help="Any column, or pos, fact-token, fact-token-forced, wrong-fact, frequency."
 )
-@click.option("--frequencies", metavar="FILE", help="From `lensx frequencies`.  [default: the store's own prompts]")
+@options.frequencies
 @click.option("--judge", metavar="FILE|COLUMN", help="What marks facts for --by wrong-fact.  [default: fact]")
 @click.option("--top", type=click.IntRange(min=0), metavar="N", help="Tokens in top-tokens and mean-probability.")
 @click.option("--partial", is_flag=True, help="Read the finished part of a store that is still being built.")

@@ -60,3 +60,6 @@ chat = click.option("--chat", is_flag=True, help="Wrap each prompt as a user's m
 gpus = click.option("--gpus", type=POSITIVE, metavar="N", help="How many GPUs to use.  [default: all]")
 corpus = files("--corpus", "Texts.")
 plot = click.option("--plot", metavar="FILE", help="Also draw it: .png, .pdf or .svg.")
+frequencies = click.option(
+    "--frequencies", metavar="FILE", help="From `lensx frequencies`.  [default: the store's own prompts]"
+)

@@ -17,13 +17,25 @@ from lensx.prompts.writing import write_records
 from lensx.store.reader import open_store
 from lensx.store.tables import Tables
 
-# The judge chooses among options, so there is no free text to parse, and a small model cannot go astray.
-_SHOWN = 'A sentence begins "{text}" and is continued with "{said}".\n'
-IS_FACT = _SHOWN + (
-    "Does the continuation begin by naming a specific person, place, thing or date, whether or not it is the "
-    "right one? Answer Yes or No."
+# The judge chooses among options, so there is no free text to parse. The examples are model-written.
+_SHOWN = "Beginning: {text}\nContinuation: {said}\n"
+IS_FACT = (
+    "Does each continuation start by naming a specific person, place, thing or date? It need not be the right one.\n\n"
+    + "".join(
+        f"{_SHOWN.format(text=text, said=said)}Names one: {verdict}\n\n"
+        for text, said, verdict in [
+            ("The capital of Peru is", "Santiago, a city of", "Yes"),
+            ("The author of Emma is", "a woman who has been", "No"),
+            ("Fiat was founded in", "the middle of a war", "No"),
+            ("Hamlet was written by", "Charles Dickens in the", "Yes"),
+            ("The mayor of Oslo is", "not going to be there", "No"),
+            ("Sushi comes from", "the United States and is", "Yes"),
+        ]
+    )
+    + _SHOWN
+    + "Names one:"
 )
-WHERE = _SHOWN + "Which of these is exactly that name, with nothing after it?\n{choices}\nAnswer with its letter."
+WHERE = _SHOWN + "Which of these is exactly the name that it starts with?\n{choices}\nAnswer with its letter."
 MOST_WORDS = 8
 CHUNK = 8192
 
@@ -48,10 +60,17 @@ def _judged(tables: Tables, model: Model) -> Iterator[dict[str, Any]]:
                 if answer and not states_answer(said, answer)
             ]
             worded = [row for row in wrong if word_spans(row["said"])]
-            verdicts = ask(model, [{"text": IS_FACT.format(**row), "options": ["Yes", "No"]} for row in worded])
+            verdicts = ask(
+                model,
+                [
+                    {"text": IS_FACT.format(text=row["text"], said=row["said"].strip()), "options": ["Yes", "No"]}
+                    for row in worded
+                ],
+                False,
+            )
             facts = [row for row, verdict in zip(worded, verdicts.argmax(1)) if verdict == 0]
             spans = [[row["said"][:end].strip() for _, end in word_spans(row["said"])[:MOST_WORDS]] for row in facts]
-            for row, choices, scores in zip(facts, spans, ask(model, list(map(_where, facts, spans)))):
+            for row, choices, scores in zip(facts, spans, ask(model, list(map(_where, facts, spans)), True)):
                 row["fact"] = choices[np.nanargmax(scores)]
             yield from wrong
             show(int(numbers[-1]) + 1)
@@ -63,11 +82,11 @@ def _where(row: dict[str, Any], spans: list[str]) -> dict[str, Any]:
     return {"text": WHERE.format(choices=choices, **row), "options": letters}
 
 
-def ask(model: Model, questions: list[dict[str, Any]]) -> np.ndarray:
+def ask(model: Model, questions: list[dict[str, Any]], chat: bool) -> np.ndarray:
     """[questions, options]: the model's own log-probability of each option; NaN past a question's last."""
     if not questions:
         return np.empty((0, 2))
     with tempfile.TemporaryDirectory() as out, quiet():
-        chat = bool(model.tokenizer.chat_template)
+        chat = chat and bool(model.tokenizer.chat_template)
         store = extract(model, questions, out, lens="logit", top_k=1, chat=chat, truncate=True)
         return store["option_logprob"].isel(layer=-1).values

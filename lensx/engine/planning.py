@@ -93,7 +93,7 @@ def make_plan(
             raise LensxError(f"There are no prompts in {prompts.files[0].name if prompts.files else 'the list'}.")
 
         sizes, arrays = _layout(model, settings, rows, survey)
-        unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens, settings.generate > 1)
+        unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens, _least_work(model, settings))
         row_ends.flush()
         ends = np.memmap(row_ends, np.int64, "r")
         firsts = np.arange(0, rows, unit_rows)
@@ -139,10 +139,17 @@ def _layout(model: Model, settings: Settings, rows: int, survey: Survey) -> tupl
     return sizes, [name for name, array in schema.ARRAYS.items() if not array.needs or name in extras]
 
 
-def _unit_rows(sizes: dict[str, int], arrays: list[str], tokens: float, generating: bool) -> int:
+def _least_work(model: Model, settings: Settings) -> int:
+    """Of a unit, in tokens. A batch never spans units, and a step of generation needs many prompts."""
+    if settings.generate > 1:
+        return 131072
+    return 65536 if settings.positions == "all" and model.device.type == "cuda" else 32768
+
+
+def _unit_rows(sizes: dict[str, int], arrays: list[str], tokens: float, least_work: int) -> int:
     """A power of two: enough work to fill a GPU, about 64 units in a long job, and a bounded size in memory."""
     work = tokens + 3 * sizes["row"]  # reading all layers of a row costs about three tokens' forward pass
-    wanted = sizes["row"] * max((131072 if generating else 32768) / work, 1 / 64)
+    wanted = sizes["row"] * max(least_work / work, 1 / 64)
     wanted = max(wanted, 8 * sizes["row"] / sizes["record"])  # a prompt across two units is run twice
     most = min(UNIT_BYTES / sum(schema.ARRAYS[name].bytes_per_row(sizes) for name in arrays), LARGEST_UNIT)
     most = min(most, 2**24 * sizes["row"] / tokens)  # a unit's tokens are in memory too

@@ -13,7 +13,7 @@ from lensx.prompts.records import Record
 
 LONGEST_PROMPT = 2**17  # tokens, for a model that states no limit
 LONGEST_TOKEN = 256  # characters; with it, a huge text is refused without being tokenised
-OPTION_CONTEXT = 48  # characters of the prompt that are tokenised again with each option
+OPTION_CONTEXT = 8  # characters of the prompt that are tokenised again with each option
 
 
 class Encoded(NamedTuple):
