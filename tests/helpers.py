@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ EXAMPLES = ROOT / "examples" / "prompts.jsonl"
 RECORDS = [json.loads(line) for line in EXAMPLES.read_text().splitlines()]
 TEXTS = [record["text"] for record in RECORDS]
 GPU = torch.cuda.is_available()
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--nproc-per-node=2", "-m", "lensx"]
 VOCAB = 640  # the tokenizer has 600
 
 

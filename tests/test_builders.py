@@ -36,7 +36,14 @@ def test_facts_are_distinct():
 @pytest.mark.parametrize(
     ("options", "name", "header", "row", "labels", "ending"),
     [
-        (["--task", "mmlu"], "t.csv", "", "Q{},NA,007,1.10,d,{}", "ABCD", "(A) NA\n(B) 007\n(C) 1.10\n(D) d\nAnswer:"),
+        (
+            ["--task", "mmlu"],
+            "t.csv",
+            "My questions",
+            "Q{},NA,007,1.10,d,{}",
+            "ABCD",
+            "(A) NA\n(B) 007\n(C) 1.10\n(D) d\nAnswer:",
+        ),
         (["--task", "sst"], "t.tsv", "Sentence\tLabel", '" Q{}\t{}', "10", "\nSentiment :"),
         (["--task", "mrpc"], "t.tsv", "#1 String\t#2 String\tQuality", "Q{}\tb\t{}", "10", "Sentence 2: b\nAnswer:"),
         (

@@ -211,3 +211,29 @@ def test_sixteen_bits_on_a_gpu(folder, llama, tokenizer, compile):
     store = lensx.extract(folder, SHARING, positions="all", save="mlp", compile=compile)
     assert store.attrs["dtype"] == "float16"
     assert_store_matches(store, np.concatenate(reference(llama, tokenizer(SHARING).input_ids)), 0.1)
+
+
+def test_a_gated_model_says_how_to_get_it(monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def gated(*arguments, **options):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("lensx.engine.names.hf_hub_download", gated)
+    said = run("extract", "--model", "llama3-8b", "--prompts", EXAMPLES, fails=True)
+    assert "meta-llama/Meta-Llama-3-8B is gated" in said and "hf auth login" in said
+
+
+def test_a_models_own_code_is_never_run():
+    Path("custom").mkdir()
+    Path("custom/own.py").write_text("open('sprung', 'w')")
+    Path("custom/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert "needs its own code" in run("extract", "--model", "custom", "--prompts", EXAMPLES, fails=True)
+    assert not Path("sprung").exists()
+
+
+def test_fp16_overflow_is_refused_with_its_fix(llama, tokenizer):
+    large = copy.deepcopy(llama)
+    large.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    with pytest.raises(LensxError, match=r"not finite in float16\. Use --dtype float32"):
+        lensx.extract(large, TEXTS, tokenizer=tokenizer, dtype="float16")

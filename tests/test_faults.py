@@ -131,15 +131,7 @@ def test_one_worker_dies_under_torchrun_and_accelerate_resumes(job):
     from lensx.store.plan import Plan
 
     command, expected = job
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    with subprocess.Popen([*torchrun, *LENSX[1:], *command, "out"], stderr=subprocess.DEVNULL) as launcher:
+    with subprocess.Popen([*TORCHRUN, *command, "out"], stderr=subprocess.DEVNULL) as launcher:
         wait_for(lambda: units() > 5)
         psutil.Process(launcher.pid).children()[-1].kill()
         assert launcher.wait(60)

@@ -56,7 +56,7 @@ def test_other_sources():
         Path(f"{name}.jsonl").write_text(json.dumps(record))
     for source in ("p.parquet", "*.jsonl", [Path("a.jsonl"), Path("b.jsonl")], pd.DataFrame(CLEAN), iter(CLEAN)):
         assert [record.fields for record in Prompts(source)] == CLEAN
-    assert read("p.txt", "a \r\n\r\n b\u2028c") == [{"text": "a "}, {"text": " b\u2028c"}]
+    assert read("p.txt", "a \r\n\r\n b\u2028c") == [{"text": "a"}, {"text": " b\u2028c"}]
 
 
 def test_bare_quotes_in_a_tsv_join_no_rows():

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -105,15 +104,7 @@ def test_an_interrupted_training_resumes(model, corpus, monkeypatch):
 def test_two_workers_train_the_lens_that_one_does(folder, corpus):
     options = ["lens", "train", "--model", folder, "--corpus", corpus, "--tokens", "4000", "--device", "cpu"]
     run(*options, "--out", "one")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run([*launcher, "-m", "lensx", *options, "--out", "two"], check=True, capture_output=True)
+    subprocess.run([*TORCHRUN, *options, "--out", "two"], check=True, capture_output=True)
     assert (weights("one") - weights("two")).norm() < 0.02 * weights("one").norm()
 
 

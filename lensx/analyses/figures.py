@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import textwrap
 from collections.abc import Iterator
@@ -78,28 +79,34 @@ def plot(*results: xr.Dataset, out: str | os.PathLike | None = None) -> Figure:
     with styled():
         figure = NotebookFigure((3.7 * len(done) + 1.5, 2.7 * rows + 0.5), layout="constrained")
         grid = figure.subplots(rows, len(done), squeeze=False, sharey=True)
-        colours: dict[str, str] = {}
+        looks: dict[str, int] = {}
         for result, panels, column in zip(done, columns, grid.T):
             for axes, (heading, panel, series) in zip(column, panels):
                 axes.set_title(
                     "\n".join(textwrap.fill(drawable(line), 44) for line in (title(result, done), heading) if line)
                 )
-                _draw(axes, panel, spec, series, colours)
+                _draw(axes, panel, spec, series, looks)
             for axes in column[len(panels) :]:
                 axes.set_visible(False)
         for axes in grid[:, 1:].ravel():
             axes.set_ylabel("")
-        entries = {label: handle for axes in grid.ravel() for handle, label in zip(*axes.get_legend_handles_labels())}
-        entries = dict(sorted(entries.items(), key=lambda entry: entry[0] == TRANSITION))
         if spec.value == "probability":
             grid[0, 0].set_ylim(max(grid[0, 0].get_ylim()[0], 1e-7), 1)
-        if len(entries) > 1:
-            heading = str(columns[0][0][2]).removesuffix("_id").replace("_", " ")
-            figure.legend(entries.values(), entries, loc="outside right center", title=drawable(heading))
+        _add_legend(figure, str(columns[0][0][2]))
         notes = dict.fromkeys(note.split(";")[0].rstrip(".") + "." for result in done for note in result.attrs["notes"])
         caption = " ".join(["Bands are 95% intervals over prompts.", *notes])
         figure.supxlabel(textwrap.fill(drawable(caption), int(figure.get_figwidth() * 18)), fontsize=7, color="0.4")
     return save(figure, out)
+
+
+def _add_legend(figure: Figure, series: str) -> None:
+    entries = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels())}
+    labels = sorted(entries, key=lambda label: label == TRANSITION)
+    if len(labels) > 1:
+        heading, columns = drawable(series.removesuffix("_id").replace("_", " ")), math.ceil(len(labels) / 11)
+        figure.legend(
+            [entries[label] for label in labels], labels, loc="outside right center", title=heading, ncols=columns
+        )
 
 
 def _panels(result: xr.Dataset, spec: Analysis) -> list[tuple[str, xr.Dataset, str | None]]:
@@ -116,7 +123,13 @@ def _panels(result: xr.Dataset, spec: Analysis) -> list[tuple[str, xr.Dataset, s
     return [(f"{by}: {label}", result.sel({by: label}), spec.series) for label in result[by].values]
 
 
-def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, colours: dict[str, str]) -> None:
+def _look(label: str, looks: dict[str, int]) -> dict[str, str]:
+    """The same in every panel, and past the last colour, dashed."""
+    round_, colour = divmod(looks.setdefault(label, len(looks)), len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": ["-", "--", ":", "-."][round_ % 4]}
+
+
+def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, looks: dict[str, int]) -> None:
     along = panel[spec.along].values
     for index in range(panel.sizes[series] if series else 1):
         line = panel.isel({series: index}) if series else panel
@@ -124,20 +137,16 @@ def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, col
         label = f" {label}" if label.startswith("_") else label  # which matplotlib would hide
         if series == "layer" and index == panel.sizes["layer"] - 1:
             label = "last"
-        colour = (
-            "black"
-            if label in ("all", "last") and series != "crossing"
-            else colours.setdefault(label, COLOURS[len(colours) % len(COLOURS)])
-        )
+        look = {"color": "black"} if label in ("all", "last") and series != "crossing" else _look(label, looks)
         value, low, high = (line[name].values for name in (spec.value, "low", "high"))
         style: Any = {
-            "color": colour,
+            **look,
             "label": label,
             "linewidth": 1.3,
             "marker": "o" * (len(along) < 60),
             "markersize": 2.5,
         }
-        band: Any = {"color": colour, "alpha": 0.15, "linewidth": 0}
+        band: Any = {"color": look["color"], "alpha": 0.15, "linewidth": 0}
         if spec.along == "threshold":
             axes.plot(value, along, **style)
             axes.fill_betweenx(along, low, high, **band)
@@ -149,6 +158,8 @@ def _draw(axes: Axes, panel: xr.Dataset, spec: Analysis, series: str | None, col
             )
     if "transition_layer" in panel and np.isfinite(layer := panel["transition_layer"].item()):
         axes.axvline(layer, color="0.3", linestyle="--", linewidth=1, label=TRANSITION)
+    if spec.along == "threshold" and panel["n"].any():  # the band of a tiny group can reach past the last layer
+        axes.set_xlim(-0.3, panel[spec.value].max().item() * 1.1 + 0.3)
     _label_axes(axes, spec)
 
 

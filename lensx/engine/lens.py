@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from lensx.engine import names
 from lensx.engine.model import Model, as_model, checksum
 from lensx.errors import LensxError, first_line
 from lensx.kernels.head import Translators
@@ -83,8 +84,10 @@ class Lens:
         if stated and stated == unembed_hash(model):
             return
         named = Path(made_for).name.casefold() == Path(model.name).name.casefold()
-        # The hash prints rounded weights, so a 16-bit copy of the right model can miss it. Then the name decides.
-        if stated and not (named and model.dtype != torch.float32):
+        # The hash is of printed, rounded weights, so a copy of the right model in another dtype can miss it.
+        # Then the name decides: for a model that we run in 16 bits, and for a lens published under that name.
+        published = str(self.source).startswith(PUBLISHED) and _is_as_published(model)
+        if stated and not (named and (model.dtype != torch.float32 or published)):
             raise self._for_another_model(f"its hash of the head, taken from {made_for or 'its model'}, differs")
         if made_for and not named:
             raise self._for_another_model(f"it names {made_for}, not {model.name}")
@@ -141,12 +144,21 @@ def _find(name: str, model: Model) -> Lens:
         return found
     if cached := list(cache_folder(model).glob(f"*/{CONFIG}")):
         return _read(max(cached, key=lambda config: config.stat().st_mtime_ns).parent)
-    on_hub = model.revision and not Path(model.name).is_absolute()
-    published = _download(model.name.removeprefix("openai-community/")) if on_hub else None
+    published = _download(model.name.removeprefix("openai-community/")) if _is_as_published(model) else None
     if published is None and name == "tuned":
         fix = f"Fit one with: lensx lens train --model {model.name} --corpus FILE"
         raise LensxError(f"No tuned lens for {model.name} is cached, or published where it can be reached. {fix}")
     return published or Lens("logit")
+
+
+def _is_as_published(model: Model) -> bool:
+    """Whether it is a hub model's main branch, and not a folder or an earlier checkpoint."""
+    if not model.revision or Path(model.name).is_absolute():
+        return False
+    try:
+        return names.resolve(model.name)[1] == model.revision
+    except LensxError:
+        return False
 
 
 def _download(name: str, repository: str | None = None) -> Lens | None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import os
+import sys
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -136,7 +137,8 @@ class Model:
         return module
 
     def _load(self) -> nn.Module:
-        transformers.logging.disable_progress_bar()
+        if not sys.stderr.isatty():  # a bar would litter a log
+            transformers.logging.disable_progress_bar()
         module, report = names.pretrained(
             transformers.AutoModelForCausalLM,
             self.name,

@@ -61,16 +61,24 @@ def _find_layout(file: File, wanted: Collection[str], headerless: Sequence[str])
             names = [name or f"column {place}" for place, name in enumerate(names, 1)]
             if len({name.casefold() for name in names}) < len(names):
                 raise file.error(number + 1, "two columns have the same name. Rename one.")
-            if any(filled(above, separator) for above in lines[:number]):
-                log.info(f"{file.name}: the header is on line {number + 1}; what is above it is not read.")
+            _note_titles(file, lines[:number])
             return _Layout(separator, names, number + 1, line)
 
     for separator in separators if headerless else ():
-        if any(filled(line, separator) == len(headerless) for line in lines):
-            return _Layout(separator, list(headerless), 0)
+        cells = [filled(line, separator) for line in lines]
+        if len(headerless) in cells:
+            above = itertools.takewhile(lambda pair: pair[1] <= 2 and '"' not in pair[0], zip(lines, cells))
+            titles = [line for line, _ in above]
+            _note_titles(file, titles)
+            return _Layout(separator, list(headerless), len(titles))
     first = next(filter(None, map(str.strip, lines)), None)
     found = f"its first line is {first[:80]!r}" if first else "it is empty"
     raise MissingColumn(f"{file.name} has no column named {' or '.join(map(repr, wanted))}: {found}.")
+
+
+def _note_titles(file: File, lines: list[str]) -> None:
+    if any(line.strip(f"{SEPARATORS} \n") for line in lines):
+        log.info(f"{file.name}: the table starts on line {len(lines) + 1}; what is above it is not read.")
 
 
 class MissingColumn(LensxError):

@@ -56,8 +56,10 @@ class File:
                 while line := text.readline(piece or LONGEST_RECORD + 1):
                     if len(line) > LONGEST_RECORD:
                         raise self.error(number, f"this line {TOO_LONG}")
-                    if "\0" in line or not is_unicode(line):
+                    if not is_unicode(line):
                         raise self.error(number, "this is not UTF-8 text. Save the file as UTF-8.")
+                    if "\0" in line:
+                        raise self.error(number, "it holds a NUL byte, as UTF-16 does. Remove it, or save as UTF-8.")
                     yield line
                     number += line.endswith("\n")
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:

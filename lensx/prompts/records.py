@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lensx.console import log
 from lensx.errors import LensxError
 from lensx.prompts.delimited import MissingColumn
 from lensx.prompts.files import File, find_files, is_unicode
@@ -65,11 +66,14 @@ class Prompts:
             row = item if isinstance(item, dict | Mapping) else {self.wanted[0]: item}
             yield from _checked(row, number, None, self.wanted, skip_empty)
         for file in self.files:
+            line = 0
             try:
                 for line, row in read_rows(file, [name.casefold() for name in self.wanted]):
                     yield from _checked(row, line, file, self.wanted, skip_empty)
             except MissingColumn as error:
                 raise LensxError(f"{error} Add a header, or name the column with --text-column.") from None
+            if not line and len(self.files) > 1:
+                log.warning(f"{file.name} has no records.")
 
 
 def read_corpus(source: Any, text_column: str | None = None) -> Iterator[str]:

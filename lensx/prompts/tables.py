@@ -30,7 +30,7 @@ def read_rows(file: File, wanted: Sequence[str], headerless: Sequence[str] = ())
     elif file.suffix in (".txt", ".text"):
         for line, text in enumerate(file.lines(), 1):
             if text.strip():
-                yield line, {wanted[0]: text.removesuffix("\n")}
+                yield line, {wanted[0]: text.rstrip()}  # a space that nobody sees would be the last token
     else:
         raise LensxError(
             f"Cannot tell the format of {file.name}. End its name in .jsonl, .json, .csv, .tsv, .parquet or .txt."

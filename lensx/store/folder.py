@@ -72,6 +72,12 @@ class Folder:
         return self.fs.exists(self.path(file))
 
     @patiently
+    def names(self) -> set[str]:
+        """What lies at the top. A file in the folder's place counts as its one entry."""
+        listed = self.fs.ls(self.root, detail=False) if self.has("") or self.fs.isfile(self.root) else []
+        return {path.removeprefix(f"{self.root}/").rstrip("/") for path in listed} - {""}
+
+    @patiently
     def sizes(self, under: str = "") -> dict[str, int]:
         """Every file's size, by its path within the store. Files still being written are left out."""
         self.fs.invalidate_cache()

@@ -26,7 +26,7 @@ from lensx.store.plan import Plan
 
 def existing_plan(folder: Folder, request: Mapping[str, Any]) -> Plan | None:
     """The plan to resume, or None if the folder is free. Anything else in it is refused, and left alone."""
-    occupied = folder.fs.isfile(folder.root) or bool(folder.sizes())
+    occupied = bool(folder.names() - {"lensx"} or folder.sizes("lensx"))
     if not folder.has(schema.PLAN):  # asked second, as the plan is the first file that a racing worker writes
         if occupied:
             raise LensxError(f"{folder} holds files that are not a lensx store. Choose another --out.")
