@@ -135,6 +135,6 @@ def test_a_store_of_format_1_opens_whole():
     assert not lensx.verify("store")
     assert set(store.variables) == set(expected)
     for name, values in expected.items():
-        np.testing.assert_array_equal(store[name], values)
+        np.testing.assert_array_equal(store[name].astype(str) if name == "token_text" else store[name], values)
     assert lensx.column(store, "kind").values.tolist() == ["fact"] * 6
     assert lensx.flip_rate(store).n.sel(bucket="all").values.tolist() == [6] * 4

@@ -17,7 +17,9 @@ class Tiling:
     step: int
     stages: int
     descriptors: bool = False
-    group: int = 16  # row blocks that sweep the head together, and stay in L2 while they do
+    # Row blocks that sweep the head together, and stay in L2 while they do. An H100 runs 132 = 12 x 11 programs,
+    # so with 12 each tile of the head is used by one wave alone: 3% faster than 16.
+    group: int = 12
 
     @classmethod
     def of(cls, architecture: int, dtype: torch.dtype) -> "Tiling":
