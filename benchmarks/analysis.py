@@ -27,7 +27,9 @@ def make_store(path: Path, rows: int, per_prompt: int) -> None:
     sizes = {"row": rows, "record": -(-rows // per_prompt), "layer": LAYERS, "k": 1, "vocab": VOCAB}
     arrays = ["prompt", "top_id", "layer", "token_text", "token_count"]
     lens = {"name": "logit", "source": None, "hash": None}
-    plan = Plan({"model": "made-up"}, lens, sizes, arrays, UNIT, [[*divmod(f, per_prompt)] for f in firsts], rows, {})
+    plan = Plan(
+        {"model": "made-up"}, lens, sizes, arrays, UNIT, [[*divmod(f, per_prompt)] for f in firsts], rows, [], {}
+    )
     folder, rng = Folder(path), np.random.default_rng(0)
     writer.adopt_plan(folder, plan)
     writer.write_prompts(folder, pa.schema({"text": pa.string()}), list)
@@ -39,7 +41,7 @@ def make_store(path: Path, rows: int, per_prompt: int) -> None:
     for unit, first in enumerate(firsts):
         prompt = np.arange(first, first + plan.rows_in(unit)) // per_prompt
         writer.write_unit(folder, plan, unit, {"prompt": prompt, "top_id": best[: len(prompt)]}, tokens)
-    writer.finish(folder, plan, writer.closing_files(plan, ["t"] * VOCAB), [])
+    writer.finish(folder, plan, writer.closing_files(plan, ["t"] * VOCAB))
 
 
 def seconds(work) -> float:

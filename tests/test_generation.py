@@ -45,6 +45,7 @@ def test_a_row_per_generated_token_until_the_end(llama, tokenizer):
     wholes = reference(module, [ids + tokens for ids, tokens in zip(prompts, endless)])
     truth = np.concatenate([whole[len(ids) - 1 : -1] for ids, whole in zip(prompts, wholes)])
     assert_store_matches(store, truth)
+    assert store.unit_rows % 5 == 0
     ended = np.array([step >= len(tokens) for tokens in expected for step in range(5)])
     assert ended.any() and (store.ended == ended).all()
     assert lensx.column(store, "generated_ids").values[::5].tolist() == expected

@@ -56,9 +56,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
 
         if mine:
             run_units(folder, mine, model, lens, compile, on_rows)
-        _watch(
-            folder, plan, show, lambda: not finish(folder, plan, closing().result(), model.tokenizer.all_special_ids)
-        )
+        _watch(folder, plan, show, lambda: not finish(folder, plan, closing().result()))
 
 
 def launch(folder: Folder, plan: Plan, count: int, compile: bool | None) -> None:

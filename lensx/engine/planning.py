@@ -94,6 +94,8 @@ def make_plan(
 
         sizes, arrays = _layout(model, settings, rows, survey)
         unit_rows = unit_rows or _unit_rows(sizes, arrays, tokens, _least_work(model, settings))
+        if settings.positions == "generated":  # generated in two units, a prompt might go two ways at a near-tie
+            unit_rows = settings.generate * 2 ** max(round(math.log2(unit_rows / settings.generate)), 0)
         row_ends.flush()
         ends = np.memmap(row_ends, np.int64, "r")
         firsts = np.arange(0, rows, unit_rows)
@@ -110,6 +112,7 @@ def make_plan(
         unit_rows=unit_rows,
         starts=starts,
         tokens=round(tokens),
+        special_tokens=sorted(token for token in model.tokenizer.all_special_ids if token < sizes["vocab"]),
         versions=versions | {"lensx": lensx.__version__},
     )
     return Planned(plan, prompts, survey.schema, longest, chunk if len(chunk) == survey.records else None)

@@ -24,6 +24,7 @@ class Plan:
     unit_rows: int
     starts: list[list[int]]  # per unit: its first record, and how many of that one's rows came before
     tokens: int  # in all prompts, estimated
+    special_tokens: list[int]  # left out of the token counts
     versions: dict[str, str]
     format: int = schema.FORMAT
 

@@ -70,7 +70,7 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
             variables[name] = (array.dims, _lazy(source, plan, units, stamps), {"long_name": array.meaning})
     attributes = provenance(plan) | {"store": folder.url}
     if not finished:
-        variables["token_count"] = ("vocab", count_tokens(folder, units, stamps, plan.sizes["vocab"]))
+        variables["token_count"] = ("vocab", count_tokens(folder, plan, units, stamps))
         attributes["partial"] = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
         log.info(f"{folder} is not finished: reading {attributes['partial']}.")
     return xr.Dataset(variables, {"layer": np.arange(plan.sizes["layer"], dtype=np.int32)}, attributes)

@@ -53,7 +53,10 @@ class Array:
         limits = {"row": LARGEST_CHUNK, "k": 1}
         if self.is_activation:
             limits = {"row": SMALLEST_UNIT, "layer": 1, "block": 1}
-        return tuple(min(n, limits.get(dim, n)) for dim, n in zip(self.dims, self.shard(sizes, unit_rows)))
+        shard = zip(self.dims, self.shard(sizes, unit_rows))
+        return tuple(
+            next(n for n in range(min(size, limits.get(dim, size)), 0, -1) if size % n == 0) for dim, size in shard
+        )
 
 
 _OPTIONS = "prompts that have an `options` column"

@@ -93,7 +93,7 @@ def closing_files(plan: Plan, token_text: Sequence[str]) -> dict[str, bytes]:
     return encode_group(plan, provenance(plan), small)
 
 
-def finish(folder: Folder, plan: Plan, closing: Mapping[str, bytes], special: Sequence[int]) -> bool:
+def finish(folder: Folder, plan: Plan, closing: Mapping[str, bytes]) -> bool:
     """Makes the store whole if every unit is committed, and says whether it is."""
     if len(committed_units(folder)) < len(plan.units):
         return False
@@ -101,8 +101,7 @@ def finish(folder: Folder, plan: Plan, closing: Mapping[str, bytes], special: Se
         if folder.has(schema.GROUP):
             return True
         stamps = commit_records(folder, [PROMPTS_RECORD, *map(schema.commit_file, plan.units)])
-        counts = count_tokens(folder, plan.units, stamps, plan.sizes["vocab"])
-        counts[[token for token in special if token < len(counts)]] = 0
+        counts = count_tokens(folder, plan, plan.units, stamps)
         files = {**closing, "token_count/c/0": b"".join(encode_chunk("token_count", counts, counts.shape))}
         group = files.pop(schema.GROUP)
         with ThreadPoolExecutor(16) as pool:
@@ -113,11 +112,13 @@ def finish(folder: Folder, plan: Plan, closing: Mapping[str, bytes], special: Se
     return True
 
 
-def count_tokens(folder: Folder, units: Iterable[int], stamps: Mapping[str, Stamp], vocab: int) -> np.ndarray:
+def count_tokens(folder: Folder, plan: Plan, units: Iterable[int], stamps: Mapping[str, Stamp]) -> np.ndarray:
+    vocab = plan.sizes["vocab"]
     counts = np.zeros(vocab, np.int64)
     for file in map(schema.tokens_file, units):
         table = pq.ParquetFile(pa.BufferReader(folder.read(file, stamps[file]))).read(["token_ids"])
         counts += np.bincount(table["token_ids"].combine_chunks().flatten().to_numpy(), minlength=vocab)[:vocab]
+    counts[plan.special_tokens] = 0
     return counts
 
 

@@ -62,10 +62,10 @@ def train_lens(
         raise LensxError("--mask is positions or term.")
     if mask_token is not None and out is None:
         raise LensxError("A masked lens must not become the model's default one. Give it an --out.")
-    worker, files = Worker.this_process(loading.get("device")), Prompts(corpus).files
+    worker, texts = Worker.this_process(loading.get("device")), Prompts(corpus)
     model = as_model(model, **worker.placed(model, loading))
     tokens = tokens or DEFAULT_TOKENS.get(model.device.type, 50_000)
-    passages = sample_passages(model, files or corpus, tokens, False, text_column, seed)
+    passages = sample_passages(model, texts.files or texts.items, tokens, False, text_column, seed)
     masked = None if mask_token is None else Mask(_token_id(model, mask_token), mask)
     schedule = _schedule(passages, model.anatomy.hidden, steps)
     request = model.identity | {"text": digest([p.tolist() for p in passages[:: max(len(passages) // 999, 1)]])}
@@ -73,7 +73,7 @@ def train_lens(
     folder = Path(out) if out else cache_folder(model) / digest(request)[:12]
     _claim(folder, request)
 
-    count = worker.processes(model, gpus, loading, not files)
+    count = worker.processes(model, gpus, loading, not texts.files)
     if (folder / CONFIG).exists():
         log.info(f"{folder} is already trained.")
         (folder / CONFIG).touch()  # of a model's cached lenses, `auto` takes the newest
@@ -81,7 +81,9 @@ def train_lens(
         options = {"tokens": tokens, "steps": steps, "mask_token": mask_token, "mask": mask, "text_column": text_column}
         options |= {"seed": seed, "revision": model.revision, "dtype": request["dtype"]}
         log.info(f"Training on {count} GPUs.")
-        with launched(count, __name__, [model.name, [file.name for file in files], str(folder), options]) as workers:
+        with launched(
+            count, __name__, [model.name, [file.name for file in texts.files], str(folder), options]
+        ) as workers:
             workers.wait()
     else:
         _train(model, folder, *schedule, masked, worker)

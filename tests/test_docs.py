@@ -1,0 +1,39 @@
+"""The docs' examples run, and the options and pages that they name exist."""
+
+import re
+import shlex
+import shutil
+
+import click
+import pytest
+from helpers import *
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/python.md"])
+def test_examples_run(name, capsys):
+    real_model("openai-community/gpt2")
+    shutil.copytree(ROOT / "examples", "examples")
+    commands = re.split("\n| && ", "".join(blocks(ROOT / name, "bash")))
+    printed = [run(*shlex.split(command)[1:]) for command in commands if command.startswith("lensx ")]
+    for code in blocks(ROOT / name, "python"):
+        exec(code, {})
+    assert "layer" in "".join(printed) + capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_what_a_page_names_exists(page):
+    text = page.read_text("utf-8")
+    for target in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]+)', text):
+        assert (page.parent / target).exists(), target
+    for typed in re.findall(r"(?:`|^|&& )lensx ([a-z][^`\n&]*)", text, re.MULTILINE):
+        command, words = main, typed.split()
+        while isinstance(command, click.Group) and words and words[0] in command.commands:
+            command = command.commands[words.pop(0)]
+        known = {flag for option in command.params for flag in option.opts}
+        assert {word for word in words if word.startswith("--")} <= known, typed
