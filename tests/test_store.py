@@ -6,12 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from helpers import *
 
 import lensx
 from lensx import LensxError
 from lensx.errors import DamagedStore
+from lensx.store.decoding import StoredArray
 from lensx.store.encoding import encode_chunk
+from lensx.store.folder import Folder
+from lensx.store.plan import Plan
 
 OPTIONS = {"unit_rows": 8, "save": "residual"}
 
@@ -138,3 +142,11 @@ def test_a_store_of_format_1_opens_whole():
         np.testing.assert_array_equal(store[name].astype(str) if name == "token_text" else store[name], values)
     assert lensx.column(store, "kind").values.tolist() == ["fact"] * 6
     assert lensx.flip_rate(store).n.sel(bucket="all").values.tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("rows", [slice(5, 27, 3), slice(None, None, -1), slice(9, 9), 31])
+def test_any_slice_reads_as_zarr_reads_it(sound, rows):
+    folder = Folder("store")
+    for name, index in [("top_id", (rows, slice(1, 3), 2)), ("residual", (rows, -1)), ("token_text", (rows,))]:
+        ours = StoredArray.of(folder, Plan.read(folder), name)[index]
+        np.testing.assert_array_equal(ours, zarr.open_group("store")[name][:].astype(object)[index])

@@ -38,24 +38,22 @@ def frequency_onset(
     return described(result, "frequency-onset", dataset, groups, counted.note)
 
 
-def _flips(best: np.ndarray, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`bits` has, for each token, bit 0 for "all" and one more for its bucket."""
-    member = bits.take(best)
-    flipped = member * (best != best[:, -1:])
-    masks = np.repeat(1 << np.arange(5, dtype=np.uint8), best.shape[1])
-    return np.tile(flipped, 5) & masks != 0, np.tile(member, 5) & masks != 0
+def _flips(best: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`cells` has eight booleans for each token, as one word: "all", one for each bucket, and three spare."""
+    counted = cells.take(best)
+    return (counted * (best != best[:, -1:])).view(bool), counted.view(bool)
 
 
 def flip_rate(dataset: xr.Dataset, by: str | None = None, *, frequencies: Any = None, judge: Any = None) -> xr.Dataset:
     """Per layer and bucket of that layer's best token, the share that differs from the final prediction."""
     counted, groups = Frequencies.of(dataset, frequencies), group_rows(dataset, by, frequencies, judge)
+    cells = (np.arange(8) == 0) | (np.arange(8) == 1 + counted.bucket[:, None])
     moments = tally(
-        dataset, _flips, [best_tokens(dataset)], (5, dataset.sizes["layer"]), groups, 1 + (2 << counted.bucket)
+        dataset, _flips, [best_tokens(dataset)], (dataset.sizes["layer"], 8), groups, cells.view(np.uint64)[:, 0]
     )
     dims = {"layer": dataset.layer.values, "bucket": ["all", *BUCKETS]}
-    return described(
-        estimates(_layers_last(moments), "flip_rate", dims, groups, True), "flip-rate", dataset, groups, counted.note
-    )
+    result = estimates(moments[..., :5], "flip_rate", dims, groups, True)
+    return described(result, "flip-rate", dataset, groups, counted.note)
 
 
 def _is_token(best: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, None]:

@@ -21,7 +21,7 @@ from scipy.special import stdtrit
 Measure = Callable[..., tuple[np.ndarray, np.ndarray | None]]
 
 Z = 1.959964
-CELLS_AT_ONCE = 2**20  # stays in cache
+CELLS_AT_ONCE = 2**21  # stays in cache
 FAN_IN = 16
 
 
@@ -94,8 +94,8 @@ def _by_prompt(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     if values.dtype != bool:
         return np.add.reduceat(values, starts, dtype=float)
     # Eight one-byte counters at a time, in runs too short to carry into each other.
-    lanes = np.zeros((len(values), -(-values.shape[1] // 8) * 8), np.uint8)
-    lanes[:, : values.shape[1]] = values
+    spare = -values.shape[1] % 8
+    lanes = np.ascontiguousarray(np.pad(values, [(0, 0), (0, spare)]) if spare else values)
     runs = np.union1d(starts, np.arange(0, len(values), 255))
     counts = np.add.reduceat(lanes.view(np.uint64), runs).view(np.uint8)[:, : values.shape[1]]
     totals = counts[np.searchsorted(runs, starts)].astype(float)

@@ -87,7 +87,9 @@ class Lens:
         # The hash is of printed, rounded weights, so a copy of the right model in another dtype can miss it.
         # Then the name decides: for a model that we run in 16 bits, and for a lens published under that name.
         published = str(self.source).startswith(PUBLISHED) and _is_as_published(model)
-        if stated and not (named and (model.dtype != torch.float32 or published)):
+        revision = self.config.get("base_model_revision") or ""
+        rounded = model.dtype != torch.float32 and (len(revision) != 40 or revision == model.revision)  # 40: a commit
+        if stated and not (named and (rounded or published)):
             raise self._for_another_model(f"its hash of the head, taken from {made_for or 'its model'}, differs")
         if made_for and not named:
             raise self._for_another_model(f"it names {made_for}, not {model.name}")

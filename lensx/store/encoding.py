@@ -13,9 +13,6 @@ from typing import Any
 import google_crc32c
 import numcodecs
 import numpy as np
-import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec
-from zarr.storage import MemoryStore
 
 from lensx.store.plan import Plan
 from lensx.store.schema import ARRAYS, Array
@@ -30,7 +27,7 @@ def _blosc(array: Array) -> dict[str, Any]:
     return {"cname": cname, "clevel": 1, "shuffle": shuffle}
 
 
-def _checksum(content: bytes) -> bytes:
+def checksum(content: bytes) -> bytes:
     """Without it, a flipped bit reads as data."""
     return google_crc32c.value(content).to_bytes(4, "little")
 
@@ -47,7 +44,7 @@ def encode_chunk(name: str, values: np.ndarray, shape: tuple[int, ...]) -> list[
     content = numcodecs.Blosc(**options | {"shuffle": getattr(numcodecs.Blosc, options["shuffle"].upper())}).encode(
         chunk
     )
-    return [content, _checksum(content)]
+    return [content, checksum(content)]
 
 
 def encode_shard(plan: Plan, name: str, values: np.ndarray, pool: Executor) -> list[bytes]:
@@ -64,11 +61,15 @@ def encode_shard(plan: Plan, name: str, values: np.ndarray, pool: Executor) -> l
     for place, encoded in zip(places, (pool.map if values.nbytes > 2**22 else map)(encode, places)):
         index[place] = offset, sum(map(len, encoded))
         pieces, offset = pieces + encoded, offset + int(index[place][1])
-    return [*pieces, index.tobytes(), _checksum(index.tobytes())]
+    return [*pieces, index.tobytes(), checksum(index.tobytes())]
 
 
 def encode_group(plan: Plan, attributes: dict[str, Any], small: Mapping[str, np.ndarray]) -> dict[str, bytes]:
     """All metadata, and the `small` arrays that belong to no unit."""
+    import zarr  # here, as reading does without it
+    from zarr.codecs import BloscCodec, Crc32cCodec
+    from zarr.storage import MemoryStore
+
     files: dict[str, Any] = {}
     group = zarr.create_group(MemoryStore(files), attributes=attributes)
     for name in plan.arrays:

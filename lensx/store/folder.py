@@ -55,6 +55,9 @@ class Folder:
         self.local = isinstance(self.fs, LocalFileSystem)
         self.reached = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.url,)
+
     def __str__(self) -> str:
         return self.name
 
@@ -110,6 +113,14 @@ class Folder:
         """For a file too large to read whole."""
         with self._open(file) as stream:
             return read(stream)
+
+    @patiently
+    def read_range(self, file: str, start: int, end: int | None) -> bytes:
+        """A negative `start` counts from the file's end."""
+        try:
+            return self.fs.cat_file(self.path(file), start=start, end=end)
+        except FileNotFoundError:
+            raise self.damage(file, "is missing") from None
 
     def read_json(self, file: str) -> Any:
         try:

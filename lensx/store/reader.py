@@ -1,23 +1,19 @@
-"""Opens a store as a lazy dataset that fails on damage, where Zarr alone would read zeros."""
+"""Opens a store as a lazy dataset, once its files have been accounted for."""
 
-import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
-import zarr
 from dask.base import tokenize
-from zarr.storage import MemoryStore, StorePath, WrapperStore
 
 from lensx.console import log
-from lensx.errors import LensxError, first_line
+from lensx.errors import LensxError
 from lensx.store import schema
-from lensx.store.encoding import encode_group
+from lensx.store.decoding import StoredArray
 from lensx.store.folder import Folder, Stamp
 from lensx.store.ledger import PROMPTS_RECORD, commit_records, committed_units, read_record
 from lensx.store.plan import Plan, refuse_newer
@@ -59,15 +55,16 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
     else:
         stamps = commit_records(folder, [PROMPTS_RECORD, *map(schema.commit_file, units)])
     _check(folder, stamps)
-    group = folder.read(schema.GROUP) if finished else encode_group(plan, {}, {})[schema.GROUP]
-    arrays = zarr.open_group(MemoryStore({schema.GROUP: _buffer(group)}), mode="r")
 
     variables: dict[str, Any] = {}
     for name in plan.arrays:
         array = schema.ARRAYS[name]
         if array.in_units or (finished and name != "layer"):
-            source = _Source(folder, name, arrays[name].metadata.to_dict())
-            variables[name] = (array.dims, _lazy(source, plan, units, stamps), {"long_name": array.meaning})
+            variables[name] = (
+                array.dims,
+                _lazy(StoredArray.of(folder, plan, name), plan, units, stamps),
+                {"long_name": array.meaning},
+            )
     attributes = provenance(plan) | {"store": folder.url}
     if not finished:
         variables["token_count"] = ("vocab", count_tokens(folder, plan, units, stamps))
@@ -95,52 +92,7 @@ def _check(folder: Folder, stamps: Mapping[str, Stamp]) -> None:
         folder.read(file, stamps[file])
 
 
-def _buffer(content: bytes) -> Any:
-    return zarr.core.buffer.default_buffer_prototype().buffer.from_bytes(content)
-
-
-class _Strict(WrapperStore):
-    """Every chunk of a store is written, so one that is not there is an error, never the fill value."""
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        if not (content := await self._store.get(key, prototype, byte_range)):
-            raise FileNotFoundError(f"{key} is missing or cut short")
-        return content
-
-
-@dataclass
-class _Source:
-    """An array as Dask reads it."""
-
-    folder: Folder
-    name: str
-    metadata: dict[str, Any]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"folder": Folder(self.folder.url), "name": self.name, "metadata": self.metadata}
-
-    @functools.cached_property
-    def array(self) -> zarr.Array:
-        if self.folder.local:
-            store: Any = zarr.storage.LocalStore(self.folder.root, read_only=True)
-        else:
-            store = zarr.storage.FsspecStore.from_url(self.folder.url, read_only=True)
-        return zarr.Array.from_dict(StorePath(_Strict(store), self.name), self.metadata)
-
-    shape = property(lambda self: self.array.shape)
-    ndim = property(lambda self: self.array.ndim)
-    dtype = property(lambda self: np.dtype(object) if self.name == "token_text" else self.array.dtype)
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        try:
-            return np.asarray(self.array[index], self.dtype)
-        except (FileNotFoundError, ValueError, RuntimeError) as error:
-            shard = (index[0].start or 0) // (self.array.shards or self.shape)[0]
-            problem = f"(or a shard just after it) cannot be read: {first_line(error)[:80]}"
-            raise self.folder.damage(f"{self.name}/c/{shard}", problem) from error
-
-
-def _lazy(source: _Source, plan: Plan, units: list[int], stamps: Mapping[str, Stamp]) -> da.Array:
+def _lazy(source: StoredArray, plan: Plan, units: list[int], stamps: Mapping[str, Stamp]) -> da.Array:
     array, whole = schema.ARRAYS[source.name], len(units) == len(plan.units)
     chunks = list(array.chunk(plan.sizes, plan.unit_rows))
     if array.dims[0] == "row" and not array.is_activation:

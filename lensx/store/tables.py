@@ -42,7 +42,7 @@ class Tables:
         self.own: list[str] = self.metadata.schema.to_arrow_schema().names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tables, (Folder(self.folder.url),)
+        return Tables, (self.folder,)
 
     @classmethod
     def of(cls, dataset: xr.Dataset) -> "Tables":
