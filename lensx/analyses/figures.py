@@ -101,7 +101,7 @@ def plot(*results: xr.Dataset, out: str | os.PathLike | None = None) -> Figure:
 
 def _add_legend(figure: Figure, series: str) -> None:
     entries = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels())}
-    labels = sorted(entries, key=lambda label: label == TRANSITION)
+    labels = sorted(entries, key=lambda label: (label in (TRANSITION, "last"), int(label) if label.isdecimal() else 0))
     if len(labels) > 1:
         heading, columns = drawable(series.removesuffix("_id").replace("_", " ")), math.ceil(len(labels) / 11)
         figure.legend(
