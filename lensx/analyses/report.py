@@ -58,7 +58,9 @@ def _said(attributes: dict[str, Any], name: str) -> str:
 
 def _figures(datasets: list[xr.Dataset], frequencies: Any) -> Iterator[dict[str, Any]]:
     answers = [dataset for dataset in datasets if dataset.attrs["positions"] == "answer"]
-    wanted = [(name, {}, [d for d in datasets if spec.needs in d]) for name, spec in ANALYSES.items()]
+    wanted: list[tuple[str, dict[str, str], list[xr.Dataset]]] = [
+        (name, {}, [dataset for dataset in datasets if spec.needs in dataset]) for name, spec in ANALYSES.items()
+    ]
     for name, options, supported in [*wanted, ("crossing", {"by": "fact-token"}, answers)]:
         analysis = getattr(lensx, name.replace("-", "_"))
         results = computed([analysis(dataset, frequencies=frequencies, **options) for dataset in supported])

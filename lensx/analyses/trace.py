@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
@@ -50,7 +51,7 @@ class Trace:
         if color not in LEGENDS:
             raise LensxError(f"Unknown colouring {color!r}. Use one of: {', '.join(LEGENDS)}.")
         texts, tables = require_array(dataset, "token_text").values, Tables.of(dataset)
-        rows = np.flatnonzero(dataset["prompt"].isin(prompts).chunk().data).compute()
+        rows = da.flatnonzero(dataset["prompt"].isin(prompts).chunk().data).compute()
         owners = dataset["prompt"].isel(row=rows).values
         if missing := set(prompts) - set(owners.tolist()):
             raise LensxError(f"There is no prompt {missing.pop()}. The store has 0 to {dataset.attrs['records'] - 1}.")

@@ -102,7 +102,8 @@ def _names(columns: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]
     if text is None:
         return None
     renamed: dict[str | None, str] = {find_column(columns, (name,)): name for name in ("answer", "options", "id")}
-    renamed |= {"text": "original_text"} | {text: "text"}
+    renamed["text"] = "original_text"
+    renamed[text] = "text"
     return tuple(renamed.get(column, str(column)) for column in columns)
 
 

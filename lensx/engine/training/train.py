@@ -188,7 +188,11 @@ def write_lens(folder: Path, model: Model, translators: Tensor) -> None:
     }
     with replacing(folder / PARAMETERS) as file:
         torch.save(state, file)
-    config = {"base_model_name_or_path": model.name, "base_model_revision": model.revision, "bias": True}
+    config: dict[str, Any] = {
+        "base_model_name_or_path": model.name,
+        "base_model_revision": model.revision,
+        "bias": True,
+    }
     config |= {"d_model": model.anatomy.hidden, "num_hidden_layers": len(translators), "lens_type": "linear_tuned_lens"}
     with replacing(folder / CONFIG) as file:  # last, as it marks the lens as whole
         file.write_text(json.dumps(config | {"unembed_hash": unembed_hash(model)}))
