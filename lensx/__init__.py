@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "LensxError": "errors.LensxError",
     "load": "engine.model.load",
-    "load_lens": "engine.lens.load_lens",
+    "load_lens": "engine.lens_files.load_lens",
     "extract": "engine.extract.extract",
     "estimate": "engine.extract.estimate",
     "patch": "engine.extract.patch",

@@ -16,7 +16,7 @@ from lensx import LensxError
 def test_a_tuned_lens(model, llama, tokenizer, given, monkeypatch):
     lens = random_lens(llama)
     lens.save("saved")
-    monkeypatch.setattr("lensx.engine.lens.hf_hub_download", lambda filename, **where: f"saved/{filename}")
+    monkeypatch.setattr("lensx.engine.lens_files.hf_hub_download", lambda filename, **where: f"saved/{filename}")
     store = lensx.extract(
         model, TEXTS[:4], positions="all", lens={"object": lens, "folder": "saved", "hub": "a/b"}[given]
     )
@@ -57,3 +57,22 @@ def test_a_lens_file_runs_no_code(model):
     with pytest.raises(LensxError, match="unpickles nothing else"):
         lensx.extract(model, TEXTS, lens="lens.pt")
     assert not Path("sprung").exists()
+
+
+def test_auto_takes_the_published_lens_of_a_hub_model(monkeypatch):
+    real, _ = real_model("EleutherAI/pythia-14m")
+    random_lens(real).save("published")
+    asked = []
+
+    def download(filename, **where):
+        asked.append(where)
+        return f"published/{filename}"
+
+    monkeypatch.setattr("lensx.engine.lens_files.hf_hub_download", download)
+    store = lensx.extract("pythia-14m", TEXTS[:2])
+    assert (store.lens, store.lens_source) == ("tuned", "AlignmentResearch/tuned-lens/lens/EleutherAI/pythia-14m")
+    assert asked[0] == {
+        "repo_id": "AlignmentResearch/tuned-lens",
+        "repo_type": "space",
+        "subfolder": "lens/EleutherAI/pythia-14m",
+    }

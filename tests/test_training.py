@@ -11,7 +11,7 @@ from helpers import *
 
 import lensx
 from lensx import LensxError
-from lensx.engine.lens import load_lens
+from lensx.engine.lens_files import load_lens
 from lensx.engine.training.fitting import Fit, Mask
 from lensx.engine.training.passages import sample_passages
 from lensx.kernels.head import Head, Standardise

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lensx.console import log
 from lensx.engine.forward import block_output
 from lensx.kernels.transfer import download
 
@@ -27,6 +28,9 @@ def reduce_logits(logits: Tensor, target: Tensor, k: int) -> tuple[Tensor, ...]:
 def random_tuned_lens(model: Any) -> Any:
     """The tuned-lens package's lens, with translators that are not zero; None if it is not installed."""
     if not importlib.util.find_spec("tuned_lens"):
+        log.warning(
+            "tuned-lens is left out. To compare with it, in the lensx checkout run: pip install '.[tuned-lens]'"
+        )
         return None
     hidden = sys.modules.pop("transformer_lens", None)
     sys.modules["transformer_lens"] = None  # type: ignore[assignment]  # tuned-lens 0.2 crashes on seeing version 4

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from typing import Any
 
 import click
@@ -71,9 +72,7 @@ def _print_wide(result: Any, among: list[Any]) -> None:
         part = (part if series else part.expand_dims(series := "value")).transpose(spec.along, series)
         down, across = ([_label(part, dim, i) for i in range(part.sizes[dim])] for dim in (spec.along, series))
         cells = zip(part[spec.value].values.tolist(), ((part["high"] - part["low"]) / 2).values.tolist())
-        rows = [
-            [name, *(number(v) + f" ±{number(h)}" * (h == h) for v, h in zip(*row))] for name, row in zip(down, cells)
-        ]
+        rows = [[name, *map(_cell, *row)] for name, row in zip(down, cells)]
         fewest, most = part["n"].values.min(0).tolist(), part["n"].values.max(0).tolist()
         sizes = ["n", *(number(a) + f"-{number(b)}" * (a < b) for a, b in zip(fewest, most))]
         print_grid([spec.along, *across], [*rows, sizes])
@@ -84,6 +83,12 @@ def _print_wide(result: Any, among: list[Any]) -> None:
             click.echo(f"Mean transition layer: {layer} ({low} to {high}) in {n} rows; {never} never get there.")
         click.echo()
     click.echo("\n".join(map(visible, ["± is half of a 95% interval over prompts.", *result.attrs["notes"]])))
+
+
+def _cell(value: float, half: float) -> str:
+    if math.isnan(half):
+        return number(value)
+    return f"{number(value)} ±{number(half) if 0 < value < 0.001 or half >= 0.001 else f'{half:.3f}'}"
 
 
 def _label(result: Any, dim: str, index: int) -> str:

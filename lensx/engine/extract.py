@@ -12,7 +12,8 @@ import xarray as xr
 
 from lensx.console import log
 from lensx.engine import job
-from lensx.engine.lens import Lens, load_lens
+from lensx.engine.lens import Lens
+from lensx.engine.lens_files import load_lens
 from lensx.engine.memory import bytes_per_token, resident_bytes
 from lensx.engine.model import Model, as_model
 from lensx.engine.pipeline import UNITS_BEING_WRITTEN, batch_tokens, prompt_interpreter

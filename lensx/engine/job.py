@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lensx.console import progress
-from lensx.engine.lens import Lens, load_lens
+from lensx.engine.lens import Lens
+from lensx.engine.lens_files import load_lens
 from lensx.engine.model import Model, as_model
 from lensx.engine.pipeline import prompt_interpreter, run_units
 from lensx.engine.workers import Worker, launched, run_worker

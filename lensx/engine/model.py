@@ -106,6 +106,15 @@ class Model:
             "tokenizer": self._tokenizer_hash(),
         }
 
+    @functools.cached_property
+    def is_as_published(self) -> bool:
+        """Whether it is a hub model's main branch, and not a folder or an earlier checkpoint."""
+        try:
+            on_hub = bool(self.revision) and not os.path.isabs(self.name)
+            return on_hub and names.resolve(self.name)[1] == self.revision
+        except LensxError:
+            return False
+
     def _tokenizer_hash(self) -> str:
         sample = self.tokenizer("The 1st café, 東京.\n  Done?").input_ids
         return digest([len(self.tokenizer), sample, self.tokenizer.chat_template])[:16]

@@ -22,9 +22,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left.to(right.dtype), right.T, out_dtype=torch.float32)
 
 
-def logits_of(head: Head, normalised: Tensor) -> Tensor:
+def logits_of(head: Head, normalised: Tensor, prepacked: Tensor | None = None) -> Tensor:
     """[rows, width] to [rows, vocab], in float32. Callers keep to `block_rows` rows."""
-    return head.cap(matmul(normalised, head.weight).add_(head.bias))
+    return head.cap(matmul(normalised, head.weight if prepacked is None else prepacked).add_(head.bias))
 
 
 def normalise_layer(head: Head, states: Tensor, translators: Translators | None, layer: int) -> Tensor:

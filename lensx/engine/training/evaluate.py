@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lensx.console import progress
-from lensx.engine.lens import Lens, load_lens
+from lensx.engine.lens import Lens
+from lensx.engine.lens_files import load_lens
 from lensx.engine.memory import token_budget
 from lensx.engine.model import as_model
 from lensx.engine.packing import Span

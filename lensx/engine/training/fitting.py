@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lensx.kernels.head import Head
 from lensx.kernels.linear import linear, prepack
-from lensx.kernels.probabilities import block_rows, matmul
+from lensx.kernels.probabilities import block_rows, logits_of, matmul
 
 RIDGE = 1e-4
 DAMPING = 3.0  # of the gradients' covariance, in median variances
@@ -64,7 +64,7 @@ class Fit:
         return {name: getattr(self, name) for name in ("translators", "inputs", "outputs")}
 
     def _logits(self, normalised: Tensor) -> Tensor:
-        return self.head.cap(matmul(normalised, self._out).add_(self.head.bias))
+        return logits_of(self.head, normalised, self._out)
 
     def _weights(self, final: Tensor) -> Tensor:
         """Of each row in the loss, given the last layer's states."""

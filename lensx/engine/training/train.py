@@ -19,7 +19,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lensx.console import log, progress
-from lensx.engine.lens import CONFIG, PARAMETERS, cache_folder, unembed_hash
+from lensx.engine.lens import unembed_hash
+from lensx.engine.lens_files import CONFIG, PARAMETERS, cache_folder
 from lensx.engine.memory import token_budget
 from lensx.engine.model import Model, as_model
 from lensx.engine.packing import Span
