@@ -56,6 +56,7 @@ def job(folder, tmp_path_factory):
 
 def work(arguments, environment, threads):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     torch.set_num_threads(threads)
     lensx.cli.main(arguments)
 

@@ -89,7 +89,7 @@ def mean_probability(dataset: xr.Dataset, *, top: int = 100, frequencies: Any = 
         raise LensxError("mean-probability was summed over all rows during extraction. Give it the whole store.")
     counted, groups = Frequencies.of(dataset, frequencies), Groups()
     tokens = counted.order[: top or None]
-    y, yy, yn = sums.map_blocks(np.take, tokens, -1, chunks=(*sums.chunks[:-1], (len(tokens),))).sum(0, dtype=float)
+    y, yy, yn = sums.sum(0, dtype=float)[..., tokens]
     _, n, _, _, nn, prompts = tally(dataset, _ones, [dataset["prompt"]], (1,), groups)
     moments = da.stack(da.broadcast_arrays(y, n, yy, yn, nn, prompts))[:, None]
     dims = {"layer": dataset.layer.values, "frequency_rank": np.arange(1, len(tokens) + 1)}
