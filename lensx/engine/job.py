@@ -40,7 +40,7 @@ def planned_lens(plan: Plan, model: Model, offered: Lens | None = None) -> Lens:
 def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, compile: bool | None) -> None:
     done = committed_units(folder)
     mine = [unit for unit in worker.share(plan.units) if unit not in done]
-    rows = _rows(plan, done)
+    rows = plan.rows_in_all(done)
     with progress(plan.rows, "rows", rows) as show, ThreadPoolExecutor(1) as aside:
         # Begun only once the device is busy, so that it does not hold up the first batch.
         closing = functools.cache(lambda: aside.submit(lambda: closing_files(plan, model.token_texts)))
@@ -52,7 +52,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
             if worker.count == 1:
                 rows += count
             elif worker.index == 0 and time.monotonic() - polled > POLL_SECONDS:
-                rows, polled = _rows(plan, committed_units(folder)), time.monotonic()
+                rows, polled = plan.rows_in_all(committed_units(folder)), time.monotonic()
             show(rows)
 
         if mine:
@@ -63,7 +63,7 @@ def work(folder: Folder, plan: Plan, model: Model, lens: Lens, worker: Worker, c
 def launch(folder: Folder, plan: Plan, count: int, compile: bool | None) -> None:
     """Has `count` new processes do the work, under one progress bar."""
     with (
-        progress(plan.rows, "rows", _rows(plan, committed_units(folder))) as show,
+        progress(plan.rows, "rows", plan.rows_in_all(committed_units(folder))) as show,
         launched(count, __name__, [folder.url, compile]) as workers,
     ):
         _watch(folder, plan, show, lambda: workers.poll() is None)
@@ -71,12 +71,8 @@ def launch(folder: Folder, plan: Plan, count: int, compile: bool | None) -> None
 
 def _watch(folder: Folder, plan: Plan, show: Callable[[int], None], unfinished: Callable[[], bool]) -> None:
     while unfinished():
-        show(_rows(plan, committed_units(folder)))
+        show(plan.rows_in_all(committed_units(folder)))
         time.sleep(POLL_SECONDS)
-
-
-def _rows(plan: Plan, units: set[int]) -> int:
-    return sum(map(plan.rows_in, units))
 
 
 def recall(folder: Folder, plan: Plan, device: Any = None) -> tuple[Model, Lens]:

@@ -13,7 +13,7 @@ import numpy as np
 from lensx.store.encoding import checksum
 from lensx.store.folder import Folder
 from lensx.store.plan import Plan
-from lensx.store.schema import ARRAYS
+from lensx.store.schema import ARRAYS, shard_file
 
 
 @dataclass
@@ -51,7 +51,7 @@ class StoredArray:
         touched = [range(span.start // step, math.ceil(span.stop / step)) for span, step in zip(spans, self.chunk)]
         per_shard = [size // step for size, step in zip(self.shard, self.chunk)]
         for unit, places in itertools.groupby(itertools.product(*touched), lambda place: place[0] // per_shard[0]):
-            file = f"{self.name}/c/{unit}" + "/0" * (self.ndim - 1)
+            file = shard_file(self.name, unit)
             ranges = self._ranges(file, per_shard)
             for place in places:
                 content = self._checked(file, *ranges[place[0] % per_shard[0], *place[1:]])

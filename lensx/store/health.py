@@ -21,7 +21,7 @@ def info(store: str | os.PathLike | None = None) -> dict[str, Any]:
     return {
         "store": folder.name,
         "finished": schema.GROUP in sizes,
-        "rows_done": sum(map(plan.rows_in, done)),
+        "rows_done": plan.rows_in_all(done),
         "units_done": len(done),
         "units": len(plan.units),
         **provenance(plan),

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,13 +40,13 @@ class Plan:
     def rows_in(self, unit: int) -> int:
         return min(self.unit_rows, self.rows - unit * self.unit_rows)
 
+    def rows_in_all(self, units: Iterable[int]) -> int:
+        return sum(map(self.rows_in, units))
+
     def records_of(self, unit: int) -> range:
         """The records that have a row in the unit."""
         following, inside = self.starts[unit + 1] if unit + 1 in self.units else (self.sizes["record"], 0)
         return range(self.starts[unit][0], following + bool(inside))
-
-    def shard_file(self, name: str, unit: int) -> str:
-        return f"{name}/c/{unit}" + "/0" * (len(schema.ARRAYS[name].dims) - 1)
 
     def to_bytes(self) -> bytes:
         fields = dataclasses.asdict(self)

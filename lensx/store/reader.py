@@ -42,10 +42,10 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
     plan = Plan.read(folder)
     finished = folder.has(schema.GROUP)
     units = list(plan.units) if finished else sorted(committed_units(folder))
+    done = f"{plan.rows_in_all(units):,} of {plan.rows:,} rows"
     if not finished and len(units) == len(plan.units) and folder.has(schema.MANIFEST) and not partial:
         raise folder.damage(schema.GROUP, "is missing")
     if not finished and not (partial and units):
-        done = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
         fix = "Run the same `lensx extract` again to finish it" + ", or read those with --partial" * bool(units)
         raise LensxError(f"{folder} is not finished: it has {done}. {fix}.")
 
@@ -68,8 +68,8 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
     attributes = provenance(plan) | {"store": folder.url}
     if not finished:
         variables["token_count"] = ("vocab", count_tokens(folder, plan, units, stamps))
-        attributes["partial"] = f"{sum(map(plan.rows_in, units)):,} of {plan.rows:,} rows"
-        log.info(f"{folder} is not finished: reading {attributes['partial']}.")
+        attributes["partial"] = done
+        log.info(f"{folder} is not finished: reading {done}.")
     return xr.Dataset(variables, {"layer": np.arange(plan.sizes["layer"], dtype=np.int32)}, attributes)
 
 

@@ -21,6 +21,10 @@ def commit_file(unit: int) -> str:
     return f"lensx/units/{unit}.json"
 
 
+def shard_file(name: str, unit: int) -> str:
+    return f"{name}/c/{unit}" + "/0" * (len(ARRAYS[name].dims) - 1)
+
+
 def tokens_file(unit: int) -> str:
     return f"lensx/tokens/{unit}.parquet"
 

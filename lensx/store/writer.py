@@ -71,9 +71,9 @@ def write_unit(folder: Folder, plan: Plan, unit: int, arrays: Mapping[str, np.nd
             return
 
         def write_shard(name: str) -> Stamp:
-            return folder.write(plan.shard_file(name, unit), *encode_shard(plan, name, arrays[name], encoders))
+            return folder.write(schema.shard_file(name, unit), *encode_shard(plan, name, arrays[name], encoders))
 
-        written = {plan.shard_file(name, unit): writers.submit(write_shard, name) for name in arrays}
+        written = {schema.shard_file(name, unit): writers.submit(write_shard, name) for name in arrays}
         table = io.BytesIO()
         pq.write_table(tokens, table, compression="zstd")
         stamps = {schema.tokens_file(unit): folder.write(schema.tokens_file(unit), table.getvalue())}
