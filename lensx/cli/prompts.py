@@ -74,4 +74,21 @@ def choices(template: str | None, options_: list[str], labels: list[str], **give
     )
 
 
+@_builder("--data")
+@click.option("--template", multiple=True, help="Such as 'The capital of {country} is'; may be repeated.")
+@click.option("--templates", "listed", metavar="FILE", help="Templates, one per line.")
+@click.option("--answer-column", default="answer", show_default=True, metavar="C")
+@click.option("--relation", metavar="NAME", help="[default: the relation column, else the file's name]")
+def templates(template: tuple[str, ...], listed: str | None, **given: Any) -> None:
+    """Facts with a relation and a fact id: a table's rows in templates, or ready prompts with answers."""
+    from lensx.prompts.files import find_files
+
+    sources = find_files(listed or [])
+    options.refuse_overwriting(sources, given["out"])
+    lines = [line.strip() for file in sources for line in file.lines() if line.strip()]
+    if listed and not lines:
+        raise LensxError(f"{listed} has no templates. Write one per line.")
+    _build(lensx.templates, templates=[text.replace(r"\n", "\n") for text in (*template, *lines)], **given)
+
+
 COMMANDS = [prompts]

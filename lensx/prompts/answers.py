@@ -16,6 +16,10 @@ def words(text: str) -> list[str]:
     return [re.sub(r"['’]s$|['’.-]", "", word) for word in found]
 
 
+def first_word(text: str) -> str:
+    return next(iter(words(text)), "")
+
+
 def states_answer(said: str, answer: str) -> bool:
     """Whether `said` begins with the answer, or with as much of it as there was room for. "The" is optional."""
     ours, theirs = (found[found[:1] == ["the"] :] for found in (words(said), words(answer)))

@@ -38,7 +38,8 @@ class Prompts:
     `source` is a path, glob or URL; a list of `pathlib.Path`; a pandas table; or a list of texts or records.
     """
 
-    def __init__(self, source: Any, text_column: str | None = None, limit: int | None = None) -> None:
+    def __init__(self, source: Any, text_column: str | None = None, limit: int | None = None, fix: str = "") -> None:
+        self.fix = fix  # for a file with no column of prompts, where --text-column is not the answer
         self.wanted = (text_column,) if text_column else ("text", "prompt")
         self.limit = limit
         self.files: list[File] = []
@@ -71,7 +72,8 @@ class Prompts:
                 for line, row in read_rows(file, [name.casefold() for name in self.wanted]):
                     yield from _checked(row, line, file, self.wanted, skip_empty)
             except MissingColumn as error:
-                raise LensxError(f"{error} Add a header, or name the column with --text-column.") from None
+                fix = self.fix or "Add a header, or name the column with --text-column."
+                raise LensxError(f"{error} {fix}") from None
             if not line and len(self.files) > 1:
                 log.warning(f"{file.name} has no records.")
 
