@@ -27,7 +27,7 @@ def by_part_of_speech(dataset: xr.Dataset) -> Groups:
     _tagger()
     prompt, position = (dataset[name].chunk().data for name in ("prompt", "position"))
     texts = dask.delayed(require_array(dataset, "token_text").values, traverse=False)
-    shared = (Tables.of(dataset), texts, dataset.attrs["positions"] == "generated")
+    shared = (Tables.of(dataset), texts)
     codes = da.map_blocks(_tags, prompt, position, final_prediction(dataset), *shared, meta=np.empty(0, np.int16))
     return Groups("pos", LABELS, codes, f"Parts of speech are model-labelled, by spaCy's {PIPELINE}.", DRAWN)
 
@@ -41,11 +41,10 @@ def _tagger() -> Any:
 
 
 def _tags(
-    prompt: np.ndarray, position: np.ndarray, predicted: np.ndarray, tables: Tables, texts: np.ndarray, generated: bool
+    prompt: np.ndarray, position: np.ndarray, predicted: np.ndarray, tables: Tables, texts: np.ndarray
 ) -> np.ndarray:
     distinct, inverse = np.unique(prompt, return_inverse=True)
-    table = tables.tokens(distinct, ["token_ids", "generated_ids" if generated else "answer_ids"])
-    sequences = [np.append(a.values.to_numpy(), b.values.to_numpy()) for a, b in zip(*table.columns)]
+    sequences = tables.sequences(distinct)
     codes, asked = np.empty(len(prompt), np.int16), []
     for row, (owner, at, word) in enumerate(zip(inverse, position, texts[predicted])):
         context = "".join(texts[sequences[owner][: at + 1][-CONTEXT:]])

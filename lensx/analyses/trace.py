@@ -57,12 +57,10 @@ class Trace:
             raise LensxError(f"There is no prompt {missing.pop()}. The store has 0 to {dataset.attrs['records'] - 1}.")
         rows = np.concatenate([rows[owners == prompt][-last:] for prompt in sorted(prompts)])
         found = dataset[["prompt", "position", "top_id", "top_logprob", "rank", "entropy"]].isel(row=rows).compute()
-        following = "generated_ids" if dataset.attrs["positions"] == "generated" else "answer_ids"
-        sequences = tables.tokens(np.array(prompts), ["token_ids", following]).to_pylist()
+        sequences = tables.sequences(np.array(prompts))
         title = f"{PurePosixPath(dataset.attrs['model']).name}, {dataset.attrs['lens']} lens"
         traces = []
-        for prompt, text, ids in zip(prompts, tables.column(np.array(prompts), "text").to_pylist(), sequences):
-            sequence = np.array(ids["token_ids"] + ids[following])
+        for prompt, text, sequence in zip(prompts, tables.column(np.array(prompts), "text").to_pylist(), sequences):
             own = found.isel(row=(found["prompt"].values == prompt) & (found["position"].values < len(sequence)))
             guesses = (texts[own["top_id"].values], np.exp(own["top_logprob"].values))
             read = texts[sequence[own["position"].values]].tolist()

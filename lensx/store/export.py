@@ -34,22 +34,19 @@ def export(store: Any, out: str | os.PathLike, arrays: str | Sequence[str] = DEF
         require_array(dataset, name)
     chosen = dataset[list(dict.fromkeys(["prompt", "position", *["ended"] * ("ended" in dataset), *names]))]
     tables, texts = Tables.of(dataset), pa.array(require_array(dataset, "token_text").values, pa.string())
-    following = "generated_ids" if dataset.attrs["positions"] == "generated" else "answer_ids"
 
     rows = dataset.sizes["row"]
     step = max(2 ** int(np.log2(max(BATCH_BYTES * rows / chosen.nbytes, 1))), SMALLEST_UNIT)
     with replacing(out) as file, progress(rows, "rows") as show:
-        empty = _lines(chosen.isel(row=slice(1)).compute(), tables, texts, following)
+        empty = _lines(chosen.isel(row=slice(1)).compute(), tables, texts)
         with pq.ParquetWriter(file, empty.schema, compression="zstd", store_schema=False) as writer:
             for start in range(0, rows, step):
-                writer.write_table(
-                    _lines(chosen.isel(row=slice(start, start + step)).compute(), tables, texts, following)
-                )
+                writer.write_table(_lines(chosen.isel(row=slice(start, start + step)).compute(), tables, texts))
                 show(min(start + step, rows))
     return rows * dataset.sizes["layer"]
 
 
-def _lines(block: xr.Dataset, tables: Tables, texts: pa.Array, following: str) -> pa.Table:
+def _lines(block: xr.Dataset, tables: Tables, texts: pa.Array) -> pa.Table:
     layers = tables.plan.sizes["layer"]
     prompts, owner = np.unique(block["prompt"].values, return_inverse=True)
     columns = {"layer": pa.array(np.tile(np.arange(layers, dtype=np.int32), len(owner)))}
@@ -66,10 +63,7 @@ def _lines(block: xr.Dataset, tables: Tables, texts: pa.Array, following: str) -
             named = texts.take(pa.array(values.ravel(), mask=values.ravel() < 0))
             columns[str(name).removesuffix("id") + "text"] = _listed(named, values, absent)
 
-    sequences = [
-        (row["token_ids"] or []) + (row[following] or [])
-        for row in tables.tokens(prompts, ["token_ids", following]).to_pylist()
-    ]
+    sequences = tables.sequences(prompts)
     read = [
         sequences[o][p] if p < len(sequences[o]) else None for o, p in zip(owner, block["position"].values.tolist())
     ]

@@ -82,6 +82,12 @@ class Tables:
             used += len(parts[-1])
         return pa.concat_tables(parts).take(places)
 
+    def sequences(self, indices: np.ndarray) -> list[np.ndarray]:
+        """The tokens that `position` counts in: each prompt's, and then those generated or else its answer's."""
+        following = "generated_ids" if self.plan.request["positions"] == "generated" else "answer_ids"
+        table = self.tokens(indices, ["token_ids", following])
+        return [np.append(a.values.to_numpy(), b.values.to_numpy()) for a, b in zip(*table.columns)]
+
     def column(self, indices: np.ndarray, name: str) -> pa.ChunkedArray:
         """A column of either table. The user's own wins over one of ours with the same name."""
         return (self.records if name in self.own else self.tokens)(indices, [name])[name]
