@@ -14,8 +14,8 @@ from lensx.bench.passes import Passes
 from lensx.bench.readout import readout_rows
 from lensx.bench.shapes import config_of, random_questions, random_texts, train_tokenizer
 from lensx.console import log, quiet
+from lensx.devices import choose_device
 from lensx.engine import names
-from lensx.engine.model import choose_device
 from lensx.errors import LensxError
 from lensx.prompts.records import Prompts
 

@@ -14,6 +14,7 @@ from lensx.engine.patching import run_patched
 from lensx.engine.probe import not_finite
 from lensx.engine.runner import Runner
 from lensx.engine.settings import Settings
+from lensx.engine.similarity import top_similarity
 from lensx.engine.units import Unit
 from lensx.kernels.head import Translators
 from lensx.kernels.probabilities import probability_moments
@@ -120,6 +121,8 @@ class Computer:
             if name in self.settings.save:
                 bits = saved.dtype == torch.bfloat16
                 values[name] = (saved.view(torch.int16) if bits else saved).transpose(0, 1)
+        if "top_similarity" in unit.arrays:
+            values["top_similarity"] = top_similarity(self.runner, reading.top_id)
         if "mean-probability" in self.settings.save:
             prompt = unit.arrays["prompt"][rows]
             owned = self._upload(unit.owns(rows))

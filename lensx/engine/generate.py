@@ -1,6 +1,6 @@
-"""Greedy generation on the shared forward pass."""
+"""Generation on the shared forward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from lensx.engine.attention import Cache
 from lensx.engine.forward import States
 from lensx.engine.packing import Batch, Span
 from lensx.engine.runner import Runner
+from lensx.kernels.probabilities import block_rows, logits_of
 from lensx.kernels.readout import read_layers
 from lensx.kernels.transfer import upload
 
@@ -22,11 +23,22 @@ def predict(runner: Runner, states: Tensor) -> Tensor:
     return reading.top_id[:, 0, 0].masked_fill(reading.entropy[:, 0].isnan(), -1)
 
 
+def draw(generator: torch.Generator, runner: Runner, states: Tensor) -> Tensor:
+    """As `predict`, but a sample of the model's distribution."""
+    drawn = []
+    for block in runner.head.normalise(states).split(block_rows(runner.head)):
+        ends = logits_of(runner.head, block).softmax(1).cumsum(1)
+        points = torch.rand(len(block), 1, generator=generator, device=block.device) * ends[:, -1:]
+        drawn.append(torch.searchsorted(ends, points)[:, 0].int().masked_fill(ends[:, -1].isnan(), -1))
+    return torch.cat(drawn)
+
+
 def generate(
     runner: Runner,
     batch: Batch,
     spans: Sequence[Span],  # the batch's own, in its order
     count: int,
+    choose: Callable[[Runner, Tensor], Tensor] = predict,
     **options: Any,
 ) -> Iterator[tuple[States, Tensor]]:
     """`count` times: states, and each sequence's next token, which stays on the device.
@@ -39,7 +51,7 @@ def generate(
     cache = Cache(batch.tokens.size + (count - 1) * len(spans)) if visibility and count > 1 else None
     states = runner.states(batch, cache=cache, **options)
     tips = upload(np.cumsum([span.stop - span.start for span in spans]) - 1, runner.device)
-    chosen = predict(runner, states.residual[-1, tips])
+    chosen = choose(runner, states.residual[-1, tips])
     yield states, chosen
 
     tokens = upload(batch.tokens.astype(np.int64), runner.device)
@@ -53,5 +65,5 @@ def generate(
             rows = (sequences + 1) * tokens.shape[1] - 1
         following = Batch(batch.members, np.empty(tokens.shape, int), (lengths + step)[None], rows, visibility)
         states = runner.states(following, cache=cache, tokens=tokens, **options)
-        chosen = predict(runner, states.residual[-1])
+        chosen = choose(runner, states.residual[-1])
         yield states, chosen

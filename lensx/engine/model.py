@@ -13,11 +13,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lensx.devices import choose_device
 from lensx.engine import names
 from lensx.engine.anatomy import Anatomy
 from lensx.engine.runner import Runner
 from lensx.engine.vocabulary import token_texts
-from lensx.errors import LensxError, first_line
+from lensx.errors import LensxError
 from lensx.store.plan import digest
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -189,13 +190,3 @@ def checksum(tensors: Iterable[Any]) -> str:
             words = octets.view(torch.int32) if octets.shape[1] % 4 == 0 else octets.int()
             sha256.update(torch.cat([words.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().data)
     return sha256.hexdigest()
-
-
-def choose_device(device: str | torch.device | None, given: Any = None) -> torch.device:
-    if device is None:
-        device = given.device if given is not None else "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device("cpu" if str(device) == "meta" else device)
-        return torch.empty(0, device=chosen).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise LensxError(f"Cannot use the device {device}: {first_line(error)[:80]}. Try --device cpu.") from error

@@ -63,29 +63,12 @@ def make_plan(
     model: Model, prompts: Prompts, lens: Lens, lens_request: str, settings: Settings, unit_rows: int | None
 ) -> Planned:
     encoder, survey = encoder_for(model, settings), Survey()
-    fixed_rows = {"last": 1, "generated": settings.generate}.get(settings.positions)
     rows = longest = 0
     tokens = 0.0
     with tempfile.TemporaryFile() as row_ends:  # on disk, so that memory stays flat
         for chunk in _chunks(prompts):
-            sample = chunk[:: max(len(chunk) // SAMPLE, 1)] if fixed_rows else chunk
-            if fixed_rows:  # the rest are tokenised later, while the model runs
-                for some in in_chunks((r for r in chunk if not encoder.surely_fits(r)), 1024, lambda r: len(r.text)):
-                    longest = max(longest, *(len(item.tokens) for item in encoder.encode(some)))
-            encoded = encoder.encode(sample)
-            if settings.patch:
-                encoder.encode([source for source in map(source_of, chunk) if not encoder.surely_fits(source)])
-            if not survey.records and (
-                same := [r for r, e in zip(sample, encoded) if len(set(e.options)) < len(e.options)]
-            ):
-                log.warning(
-                    f"The options {same[0].fields['options']} start with equal tokens, and cannot be told apart."
-                )
-            lengths = [len(item.tokens) for item in encoded]
-            longest, tokens = max(longest, *lengths), tokens + np.mean(lengths) * len(chunk)
-            counts = [fixed_rows] * len(chunk) if fixed_rows else lengths
-            if settings.positions == "answer":
-                counts = _answer_lengths(chunk, encoded)
+            counts, mean, most = _measure(chunk, encoder, settings, first=not survey.records)
+            longest, tokens = max(longest, most), tokens + mean * len(chunk)
             row_ends.write((rows + np.cumsum(counts, dtype=np.int64)).tobytes())
             rows += sum(counts)
             survey.add(chunk)
@@ -97,10 +80,7 @@ def make_plan(
         if settings.positions == "generated":  # generated in two units, a prompt might go two ways at a near-tie
             unit_rows = settings.generate * 2 ** max(round(math.log2(unit_rows / settings.generate)), 0)
         row_ends.flush()
-        ends = np.memmap(row_ends, np.int64, "r")
-        firsts = np.arange(0, rows, unit_rows)
-        records = np.searchsorted(ends, firsts, "right")
-        starts = np.stack([records, firsts - np.where(records > 0, ends[records - 1], 0)], 1).tolist()
+        starts = _unit_starts(np.memmap(row_ends, np.int64, "r"), unit_rows)
 
     request = model.identity | asdict(settings) | {"save": list(settings.save), "prompts": survey.digest}
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
@@ -116,6 +96,29 @@ def make_plan(
         versions=versions | {"lensx": lensx.__version__},
     )
     return Planned(plan, prompts, survey.schema, longest, chunk if len(chunk) == survey.records else None)
+
+
+def _measure(chunk: list[Record], encoder: Encoder, settings: Settings, first: bool) -> tuple[list[int], float, int]:
+    """Refuses what the model cannot take. Gives each record's rows, and the mean and the most tokens of a prompt."""
+    fixed_rows = {"last": 1, "generated": settings.generate}.get(settings.positions)
+    sample = chunk[:: max(len(chunk) // SAMPLE, 1)] if fixed_rows else chunk
+    longest = encoder.check(chunk) if fixed_rows else 0  # the rest are tokenised later, while the model runs
+    encoded = encoder.encode(sample)
+    if settings.patch:
+        encoder.check(map(source_of, chunk))
+    if first and (same := [r for r, e in zip(sample, encoded) if len(set(e.options)) < len(e.options)]):
+        log.warning(f"The options {same[0].fields['options']} start with equal tokens, and cannot be told apart.")
+    lengths = [len(item.tokens) for item in encoded]
+    counts = [fixed_rows] * len(chunk) if fixed_rows else lengths
+    if settings.positions == "answer":
+        counts = _answer_lengths(chunk, encoded)
+    return counts, float(np.mean(lengths)), max(longest, *lengths)
+
+
+def _unit_starts(row_ends: np.ndarray, unit_rows: int) -> list[list[int]]:
+    firsts = np.arange(0, row_ends[-1], unit_rows)
+    records = np.searchsorted(row_ends, firsts, "right")
+    return np.stack([records, firsts - np.where(records > 0, row_ends[records - 1], 0)], 1).tolist()
 
 
 def _answer_lengths(records: Sequence[Record], encoded: Sequence[Any]) -> list[int]:
@@ -138,6 +141,7 @@ def _layout(model: Model, settings: Settings, rows: int, survey: Survey) -> tupl
     extras = {SAVES[name] for name in settings.save}
     extras |= {name for name, array in schema.ARRAYS.items() if "option" in array.dims and sizes["option"]}
     extras |= {"ended"} if settings.positions == "generated" else set()
+    extras |= {"top_similarity"} if settings.generate and "mlp" in settings.save else set()
     extras |= {"patched_id", "source_option_id"} if settings.patch else set()
     return sizes, [name for name, array in schema.ARRAYS.items() if not array.needs or name in extras]
 

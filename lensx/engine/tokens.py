@@ -1,6 +1,6 @@
 """Turns records into tokens, and refuses those that the model cannot take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from lensx.engine.model import Model
 from lensx.engine.packing import common_prefix
 from lensx.engine.vocabulary import encode
 from lensx.errors import LensxError
-from lensx.prompts.records import Record
+from lensx.prompts.records import Record, in_chunks
 
 LONGEST_PROMPT = 2**17  # tokens, for a model that states no limit
 LONGEST_TOKEN = 256  # characters; with it, a huge text is refused without being tokenised
@@ -55,7 +55,12 @@ class Encoder:
         doubled = [self.tokenizer.bos_token_id] * 2 if self.leading and not self.chat else None
         return [np.array(ids[ids[:2] == doubled :], np.int32) for ids in encoded]
 
-    def surely_fits(self, record: Record) -> bool:
+    def check(self, records: Iterable[Record]) -> int:
+        """Refuses a prompt that is too long, and tokenises only those that could be. Gives the most tokens of these."""
+        doubtful = in_chunks((r for r in records if not self._surely_fits(r)), 1024, lambda r: len(r.text))
+        return max((len(item.tokens) for some in doubtful for item in self.encode(some)), default=0)
+
+    def _surely_fits(self, record: Record) -> bool:
         """Known without tokenising, as a token is at least a byte long."""
         size = len(record.text.encode()) + len(record.fields.get("answer", "").encode())
         return size + 4 + 512 * self.chat <= self.limit

@@ -1,0 +1,17 @@
+"""Where tensors go."""
+
+from typing import Any
+
+import torch
+
+from lensx.errors import LensxError, first_line
+
+
+def choose_device(device: str | torch.device | None, given: Any = None) -> torch.device:
+    if device is None:
+        device = given.device if given is not None else "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cpu" if str(device) == "meta" else device)
+        return torch.empty(0, device=chosen).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise LensxError(f"Cannot use the device {device}: {first_line(error)[:80]}. Try --device cpu.") from error
