@@ -11,6 +11,7 @@ ALLOWED = {
     "store": set(),
     "analyses": {"store", "prompts"},
     "engine": {"kernels", "store", "prompts", "torch"},
+    "detector": {"analyses", "store", "prompts", "torch"},
     "bench": {"engine", "kernels", "prompts", "torch"},
     "cli": {"analyses", "store", "prompts"},  # and the rest through lensx's lazy names
 }

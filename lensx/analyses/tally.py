@@ -1,8 +1,4 @@
-"""Means over rows with 95% intervals that treat the prompt as the unit, a block of rows at a time.
-
-With y a prompt's total and n its rows, the mean is sum(y) / sum(n). Its variance comes from the spread of
-y - mean * n between prompts, so six sums are enough: of y, n, y*y, y*n, n*n, and prompts with any row.
-"""
+"""Means over rows with 95% intervals that treat the prompt as the unit, a block of rows at a time."""
 
 import itertools
 import math
@@ -14,13 +10,13 @@ import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
-from scipy.special import stdtrit
+
+from lensx.analyses.intervals import estimates_of, moments_of
 
 # Given blocks of arrays, returns [rows, *cells] values, and where they count (None: everywhere).
 # A value that does not count must be 0.
 Measure = Callable[..., tuple[np.ndarray, np.ndarray | None]]
 
-Z = 1.959964
 CELLS_AT_ONCE = 2**21  # stays in cache
 FAN_IN = 16
 
@@ -80,7 +76,7 @@ def _block_sums(
             y, n = (
                 _by_prompt(x, starts[first:last] - rows.start) for x in (y, np.ones(y.shape, bool) if n is None else n)
             )
-            sums.moments[:, group] += _moments(y, n)
+            sums.moments[:, group] += moments_of(y, n)
             for place, start in {0: starts[first], len(y) - 1: starts[last - 1]}.items():
                 if (edge := edges.get(int(owners[start]))) is not None:
                     edge[:, group] += y[place], n[place]
@@ -104,23 +100,6 @@ def _by_prompt(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return totals
 
 
-def _count(flags: np.ndarray) -> np.ndarray:
-    """Column sums of booleans. Sums that stay in one byte are ten times faster than those that widen."""
-    whole = len(flags) // 255 * 255
-    runs = flags[:whole].view(np.uint8).reshape(255, -1).sum(0, dtype=np.uint8)
-    return runs.reshape(-1, flags.shape[1]).sum(0) + flags[whole:].sum(0)
-
-
-def _moments(y: np.ndarray, n: np.ndarray) -> np.ndarray:
-    """Of [prompts, ...] totals."""
-    if y.dtype == bool:  # one row per prompt, so every square is the value itself
-        ys, ns = _count(y), _count(n)
-        return np.stack([ys, ns, ys, ys, ns, ns])
-    y, n = y.astype(float, copy=False), n.astype(float, copy=False)
-    products = (np.einsum("p...,p...->...", a, b) for a, b in [(y, y), (y, n), (n, n)])
-    return np.stack([y.sum(0), n.sum(0), *products, (n > 0).sum(0)])
-
-
 def _joined(parts: list[_Sums]) -> _Sums:
     moments = np.sum([part.moments for part in parts], 0)
     edges: dict[int, np.ndarray] = {}
@@ -128,7 +107,7 @@ def _joined(parts: list[_Sums]) -> _Sums:
         if prompt in edges:  # two pieces of one prompt were counted as two prompts
             pieces = np.stack([edges[prompt], piece], 1)
             piece = pieces.sum(1)
-            moments = moments + _moments(*piece[:, None]) - _moments(*pieces)
+            moments = moments + moments_of(*piece[:, None]) - moments_of(*pieces)
         edges[prompt] = piece
     ends = [*edges][:1] + [*edges][-1:]
     return _Sums(moments, {prompt: edges[prompt] for prompt in ends})
@@ -136,25 +115,10 @@ def _joined(parts: list[_Sums]) -> _Sums:
 
 def estimates(moments: da.Array, name: str, dims: Mapping[str, Any], groups: Groups, share: bool) -> xr.Dataset:
     """`name`, `low`, `high`, `n` and `prompts`. An empty cell is NaN, as is an interval from one prompt."""
-    results = moments.rechunk({0: -1}).map_blocks(_estimates, share, chunks=((5,), *moments.chunks[1:]), dtype=float)
+    results = moments.rechunk({0: -1}).map_blocks(estimates_of, share, chunks=((5,), *moments.chunks[1:]), dtype=float)
     coords = {groups.name or "group": list(groups.labels), **dims}
     variables = dict(zip([name, "low", "high"], results[:3])) | dict(
         zip(["n", "prompts"], results[3:].astype(np.int64))
     )
     result = xr.Dataset({key: (list(coords), values) for key, values in variables.items()}, coords)
     return result if groups.name else result.isel(group=0, drop=True)
-
-
-def _estimates(moments: np.ndarray, share: bool) -> np.ndarray:
-    y, n, yy, yn, nn, prompts = moments
-    with np.errstate(all="ignore"):
-        mean = y / n
-        spread = np.maximum(yy - 2 * mean * yn + mean**2 * nn, 0)
-        variance = np.where(prompts > 1, spread / n**2 * prompts / (prompts - 1), np.nan)
-        centre, half = mean, stdtrit(prompts - 1, 0.975) * np.sqrt(variance)  # Student's t
-        if share:  # Wilson's interval, on as many independent rows as would give this variance
-            size = np.where(variance > 1e-18, np.minimum(mean * (1 - mean) / variance, n), prompts)
-            centre = (mean + Z**2 / (2 * size)) / (1 + Z**2 / size)
-            half = Z * np.sqrt(mean * (1 - mean) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
-            half = np.where(prompts > 1, half, np.nan)
-    return np.stack([mean, np.maximum(centre - half, 0), np.minimum(centre + half, 1 if share else np.inf), n, prompts])

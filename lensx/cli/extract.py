@@ -15,7 +15,7 @@ _into_a_store = options.together(
     click.option("--top-k", default=10, show_default=True, help="Best tokens to keep of each layer."),
     options.text_column,
     options.chat,
-    click.option("--truncate", is_flag=True, help="Keep the end of a prompt that is too long, rather than refuse it."),
+    options.truncate,
     options.limit,
     options.gpus,
     click.option("--compile/--no-compile", default=None, help="Compile the blocks.  [default: in long GPU jobs]"),

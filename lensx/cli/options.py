@@ -57,6 +57,9 @@ text_column = click.option("--text-column", metavar="C", help="The column with t
 limit = click.option("--limit", type=POSITIVE, metavar="N", help="Take only the first N records.")
 seed = click.option("--seed", default=0, show_default=True, type=click.IntRange(min=0))
 chat = click.option("--chat", is_flag=True, help="Wrap each prompt as a user's message, in the model's template.")
+truncate = click.option(
+    "--truncate", is_flag=True, help="Keep the end of a prompt that is too long, rather than refuse it."
+)
 gpus = click.option("--gpus", type=POSITIVE, metavar="N", help="How many GPUs to use.  [default: all]")
 corpus = files("--corpus", "Texts.")
 plot = click.option("--plot", metavar="FILE", help="Also draw it: .png, .pdf or .svg.")

@@ -1,0 +1,80 @@
+"""The parts of Factoscope's network. Each turns one kind of inner state into a short vector."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+WIDTH = 24
+
+
+class Picture(nn.Module):
+    """ResNet-18 on a one-channel picture of [layers, neurons or k]."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.resnet, self.out = resnet18(), nn.Linear(512, WIDTH)
+        drop_dead_taps(self.resnet, shape)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, values: Tensor) -> Tensor:
+        with torch.autocast(values.device.type, torch.bfloat16, _has_bfloat16(values.device)):
+            pooled = self.resnet(values[:, None]).pooler_output
+        return self.out(pooled.flatten(1).float())
+
+
+class Recurrent(nn.Module):
+    """Two recurrent layers that read one value per layer of the model."""
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.first, self.second = kind(1, 128, batch_first=True), kind(128, 64, batch_first=True)
+        self.out = nn.Linear(64, WIDTH)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.out(self.second(self.first(values[..., None])[0])[0][:, -1])
+
+
+def branch(shape: Sequence[int], plain: bool) -> nn.Module:
+    """`plain` has fully connected layers for the ResNet, and an RNN for the GRU."""
+    if len(shape) == 1:
+        return Recurrent(nn.RNN if plain else nn.GRU)
+    if plain:
+        return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 128), nn.ReLU(), nn.Linear(128, WIDTH))
+    return Picture(shape)
+
+
+def resnet18() -> nn.Module:
+    from transformers import ResNetConfig, ResNetModel
+
+    sizes: Any = {"hidden_sizes": [64, 128, 256, 512], "depths": [2, 2, 2, 2]}
+    return ResNetModel(ResNetConfig(num_channels=1, layer_type="basic", **sizes))
+
+
+def drop_dead_taps(resnet: nn.Module, shape: Sequence[int]) -> None:
+    """Where a picture has shrunk to one row or column, a kernel's outer taps only ever meet padding.
+
+    Without them the network computes the same, and a small picture's has a fifth of the weights.
+    """
+
+    def trim(conv: Any, given: tuple[Tensor]) -> None:
+        sides = zip(given[0].shape[2:], conv.padding)
+        live = [slice(padding, padding + 1) if size == 1 else slice(None) for size, padding in sides]
+        conv.weight = nn.Parameter(conv.weight[:, :, *live].clone())
+        conv.kernel_size = tuple(conv.weight.shape[2:])
+        conv.padding = tuple(size // 2 for size in conv.kernel_size)
+
+    hooks = [conv.register_forward_pre_hook(trim) for conv in resnet.modules() if isinstance(conv, nn.Conv2d)]
+    with torch.no_grad():
+        resnet.eval()(torch.zeros(1, 1, *shape))
+    for hook in hooks:
+        hook.remove()
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,30 @@
+"""Labels a model's answer by its first word."""
+
+from lensx.prompts.answers import first_word, word_spans, words
+
+RIGHT, FILLER, WRONG_FACT = KINDS = ("right", "filler", "wrong fact")
+
+_ARTICLES = "a an the"
+_DETERMINERS = """all another any both each either every few many more most much neither no one other several some such
+that these this those what whatever which whose"""
+# Without "us", which is also the U.S.
+_PRONOUNS = """anyone anything everyone everything he her hers herself him himself his i it its itself me mine my nobody
+none nothing our ours she someone something their theirs them themselves there they we who whom you your yours"""
+_PREPOSITIONS = """about above across after against along among around as at before behind below beside between beyond
+by despite down during except for from in inside into like near of off on onto out outside over past per since through
+throughout to toward towards under until up upon via with within without"""
+_OTHER_FUNCTION_WORDS = """also and are be because been being but can could did do does had has have how if is not now
+or should so still than then very was were when where while why would yet"""
+FILLERS = {"", *f"{_ARTICLES} {_DETERMINERS} {_PRONOUNS} {_PREPOSITIONS} {_OTHER_FUNCTION_WORDS}".split()}
+
+
+def kind_of(said: str, answer: str, cut_off: bool) -> str | None:
+    """One of KINDS, or None where the first word cannot tell. `cut_off`: the model would have said more."""
+    ours, theirs = first_word(said), words(answer)
+    if not theirs:
+        return None
+    if ours == theirs[0]:  # "the" says nothing yet of The Hague
+        return None if ours in _ARTICLES.split() and len(theirs) > 1 else RIGHT
+    if cut_off and ours and theirs[0].startswith(ours) and said[word_spans(said)[0][1] :] in ("", "-", "'", "’", "."):
+        return None
+    return FILLER if ours in FILLERS else WRONG_FACT
