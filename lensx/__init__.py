@@ -20,7 +20,7 @@ _EXPORTS = {
     "train_detector": "detector.train.train_detector",
     "adapt_detector": "detector.train.adapt_detector",
     "load_detector": "detector.detector.load_detector",
-    "evaluate_detector": "checking.evaluate_detector",
+    "evaluate_detector": "questioning.evaluate_detector",
     "plot_detector": "detector.figures.plot_detector",
     "check": "checking.check",
     "benchmark": "bench.suite.bench",

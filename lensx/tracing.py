@@ -3,12 +3,11 @@
 import tempfile
 from typing import Any
 
-import xarray as xr
-
 import lensx
 from lensx.analyses.trace import Trace
 from lensx.console import quiet
 from lensx.errors import LensxError
+from lensx.store.reader import open_stores
 
 
 def trace(source: Any, prompt: str | int = 0, *, color: str = "probability", **options: Any) -> Trace:
@@ -19,6 +18,6 @@ def trace(source: Any, prompt: str | int = 0, *, color: str = "probability", **o
     if not isinstance(prompt, str):
         if options:
             raise LensxError(f"A store's prompt is shown as it was stored, so {next(iter(options))} does not apply.")
-        return Trace.of(source if isinstance(source, xr.Dataset) else lensx.open(source), [prompt], color)[0]
+        return Trace.of(open_stores(source)[0], [prompt], color)[0]
     with tempfile.TemporaryDirectory() as out, quiet():
         return Trace.of(lensx.extract(source, [prompt], out, **{"positions": "all"} | options), [0], color)[0]

@@ -31,7 +31,7 @@ def make_store(model, out, is_right, facts=200, seed=0, endings=ENDINGS):
     rng = random.Random(seed)
     subjects = [f"n{seed}{number} {' '.join(rng.sample(WORDS, 2))} {rng.choice(endings)}" for number in range(facts)]
     records = [
-        {"text": f"{opening} {subject}", "fact": f"{seed}-{number}", "relation": "xy"[number % 2]}
+        {"text": f"{opening} {subject}", "fact_id": f"{seed}-{number}", "relation": "xy"[number % 2]}
         for number, subject in enumerate(subjects)
         for opening in ("The", "A")
     ]
@@ -102,7 +102,7 @@ def test_labels_at_random_score_at_chance(model):
     assert result.auroc_low > 0.5
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "factoscope", "epochs": 1, "rows": 32}])
+@pytest.mark.parametrize("options", [{}, {"method": "factoscope", "epochs": 1, "rows": 32, "device": "cpu"}])
 def test_test_rows_take_no_part_in_training(store, options):
     first = lensx.train_detector(store, "first", **options)
     sides = recall_sides(read_examples([store]), first.seen)
@@ -232,7 +232,7 @@ def test_another_model_lens_or_feature_is_refused(probe, network, model, llama, 
         ("--save mlp", network, model, {"save": ()}),
         ("no generated text", probe, model, {"generate": 0}),
     ]:
-        records = pd.DataFrame({name: lensx.column(store, name).values for name in ("text", "answer", "fact")})
+        records = pd.DataFrame({name: lensx.column(store, name).values for name in ("text", "answer", "fact_id")})
         with pytest.raises(lensx.LensxError, match=message):
             lensx.evaluate_detector(detector, lensx.extract(source, records, **OPTIONS | changes), baselines=False)
     with pytest.raises(lensx.LensxError, match="another model"):

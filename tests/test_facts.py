@@ -62,7 +62,7 @@ def test_ready_prompts_keep_their_columns_and_get_facts():
     records = built("templates", "prizes.json")
     assert [record["text"] for record in records] == [record["prompt"] for record in given]
     assert {record["relation"] for record in records} == {"prizes"} and records[0]["index"] == 1
-    assert pd.factorize(pd.Series([r["fact"] for r in records[:22]]))[0].tolist() == [*np.arange(4).repeat(5), 4, 4]
+    assert pd.factorize(pd.Series([r["fact_id"] for r in records[:22]]))[0].tolist() == [*np.arange(4).repeat(5), 4, 4]
 
 
 def test_paraphrases_where_facts_are_fewer_than_templates():
@@ -77,6 +77,9 @@ def test_paraphrases_where_facts_are_fewer_than_templates():
         (' "PARIS", of', "Paris", True, "right"),
         (" U.S. and", "US", True, "right"),
         (" U.S. and", "Canada", True, "wrong fact"),
+        (" 1980, when", "1980.0", True, "right"),
+        (" 1,000 or", "1000", True, "right"),
+        (" 1.5 or", "15", True, "wrong fact"),
         (" Parisian art", "Paris", True, "wrong fact"),
         (" Par is", "Paris", True, "wrong fact"),
         (" Par", "Paris", False, "wrong fact"),

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from importlib import resources
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from lensx.analyses.results import computed
 from lensx.analyses.trace import LEGENDS, Trace, shown
 from lensx.console import visible
 from lensx.paths import replacing
-from lensx.store.reader import open_store
+from lensx.store.reader import open_stores, store_name
 
 # These bound the page, whatever the store's size.
 SAMPLED_PROMPTS, SAMPLED_BLOCKS, LAST_TOKENS, LAST_CHARACTERS, BEST = 16, 4, 24, 1000, 10
@@ -29,9 +29,9 @@ _PROVENANCE += ["records", "rows", "prompts", "versions"]
 
 def report(*stores: Any, out: str | os.PathLike, frequencies: Any = None) -> Path:
     """`stores` are paths or datasets; with none, the newest under runs/. The page quotes some of their prompts."""
-    datasets = [store if isinstance(store, xr.Dataset) else open_store(store) for store in stores or [None]]
+    datasets = open_stores(stores)
     content = {
-        "stores": [PurePosixPath(dataset.attrs["store"]).name for dataset in datasets],
+        "stores": list(map(store_name, datasets)),
         "provenance": [[name.replace("_", " "), *(_said(d.attrs, name) for d in datasets)] for name in _PROVENANCE],
         "figures": list(_figures(datasets, frequencies)),
         "prompts": [[_grid(trace) for trace in _sample(dataset)] for dataset in datasets],

@@ -1,5 +1,6 @@
 """What every analysis returns: a lazy dataset whose attributes say what it is. And its flat table."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensx.analyses.tally import Groups
+from lensx.store.reader import store_name
 
 
 def best_tokens(dataset: xr.Dataset) -> xr.DataArray:
@@ -26,7 +28,7 @@ def described(result: xr.Dataset, analysis: str, dataset: xr.Dataset, groups: Gr
         analysis=analysis,
         model=source.get("model", ""),
         lens=source.get("lens", ""),
-        store=PurePosixPath(source.get("store", "")).name,
+        store=store_name(dataset),
         by=groups.name or "",
         drawn=list(groups.drawn or groups.labels),
         notes=list(dict.fromkeys(filter(None, [*notes, groups.note, partial]))),
@@ -53,7 +55,11 @@ def table(*results: xr.Dataset) -> pd.DataFrame:
     return pd.concat(frames, ignore_index=True)
 
 
+def model_and_lens(source: Mapping[Any, Any]) -> str:
+    return f"{PurePosixPath(source['model']).name}, {source['lens']} lens"
+
+
 def title(result: xr.Dataset, among: list[xr.Dataset]) -> str:
     """Names the store too where model and lens do not tell results apart."""
-    names = [f"{PurePosixPath(r.attrs['model']).name}, {r.attrs['lens']} lens" for r in (result, *among)]
+    names = [model_and_lens(r.attrs) for r in (result, *among)]
     return names[0] + (f" ({result.attrs['store']})" if names.count(names[0]) > 2 else "")

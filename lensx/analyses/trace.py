@@ -4,13 +4,13 @@ import html
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
+from lensx.analyses.results import model_and_lens
 from lensx.console import visible
 from lensx.errors import LensxError
 from lensx.store.reader import require_array
@@ -58,7 +58,7 @@ class Trace:
         rows = np.concatenate([rows[owners == prompt][-last:] for prompt in sorted(prompts)])
         found = dataset[["prompt", "position", "top_id", "top_logprob", "rank", "entropy"]].isel(row=rows).compute()
         sequences = tables.sequences(np.array(prompts))
-        title = f"{PurePosixPath(dataset.attrs['model']).name}, {dataset.attrs['lens']} lens"
+        title = model_and_lens(dataset.attrs)
         traces = []
         for prompt, text, sequence in zip(prompts, tables.column(np.array(prompts), "text").to_pylist(), sequences):
             own = found.isel(row=(found["prompt"].values == prompt) & (found["position"].values < len(sequence)))

@@ -45,6 +45,7 @@ model_name = together(
     click.option("--model", required=True, metavar="NAME", help="A hub id, a folder, or an alias such as gpt2."),
     click.option("--revision", help="A branch, tag or commit of a hub model."),
 )
+detectors_model = click.option("--model", metavar="NAME", help="[default: the one that the detector names]")
 placement = together(
     click.option("--device", help="cpu, cuda, cuda:N, or auto to spread the model.  [default: cuda if there is one]"),
     click.option("--dtype", help="float32, float16 or bfloat16.  [default: float32 on a CPU, 16 bits on a GPU]"),

@@ -79,6 +79,7 @@ def choices(template: str | None, options_: list[str], labels: list[str], **give
 @click.option("--templates", "listed", metavar="FILE", help="Templates, one per line.")
 @click.option("--answer-column", default="answer", show_default=True, metavar="C")
 @click.option("--relation", metavar="NAME", help="[default: the relation column, else the file's name]")
+@options.text_column
 def templates(template: tuple[str, ...], listed: str | None, **given: Any) -> None:
     """Facts with a relation and a fact id: a table's rows in templates, or ready prompts with answers."""
     from lensx.prompts.files import find_files

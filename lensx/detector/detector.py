@@ -13,7 +13,6 @@ import torch
 import xarray as xr
 from safetensors import torch as safetensors
 
-from lensx.detector.examples import store_name
 from lensx.detector.factoscope import Factoscope
 from lensx.detector.memory import Seen
 from lensx.detector.probe import Probe
@@ -21,6 +20,7 @@ from lensx.detector.scorer import Calibration, Scorer
 from lensx.errors import LensxError
 from lensx.paths import PARTIAL, replacing
 from lensx.store.plan import digest
+from lensx.store.reader import store_name
 
 FORMAT = 1
 RECORD, WEIGHTS = "detector.json", "weights.safetensors"

@@ -1,8 +1,6 @@
 """The labelled prompts of stores, as a table with one line per distinct prompt."""
 
-import os
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,22 +11,12 @@ from scipy import sparse
 from lensx.console import log
 from lensx.detector.labels import KINDS, kind_of
 from lensx.errors import LensxError
-from lensx.prompts.paraphrases import infer_facts
+from lensx.prompts.paraphrases import FACT_COLUMNS, infer_facts
 from lensx.prompts.tables import find_column
-from lensx.store.reader import open_store
+from lensx.store.reader import store_name
 from lensx.store.tables import Tables
 
 HOW_TO_EXTRACT = "Extract prompts that have answers, with --generate 4 --save mlp."
-
-
-def open_stores(stores: Any) -> list[xr.Dataset]:
-    """Of one store or several, as paths or datasets. With none, the newest under runs/."""
-    listed = [stores] if stores is None or isinstance(stores, str | os.PathLike | xr.Dataset) else list(stores)
-    return [store if isinstance(store, xr.Dataset) else open_store(store) for store in listed or [None]]
-
-
-def store_name(dataset: xr.Dataset) -> str:
-    return PurePosixPath(dataset.attrs["store"]).name
 
 
 def read_examples(datasets: Sequence[xr.Dataset]) -> pd.DataFrame:
@@ -38,7 +26,7 @@ def read_examples(datasets: Sequence[xr.Dataset]) -> pd.DataFrame:
     """
     table = pd.concat([_of_store(dataset).assign(store=i) for i, dataset in enumerate(datasets)], ignore_index=True)
     if (unnamed := table["fact"].isna()).any():
-        log.info(f"{unnamed.sum():,} prompts have no `fact` column, so their paraphrases are found by their words.")
+        log.info(f"{unnamed.sum():,} prompts have no `fact_id`, so their paraphrases are found by their words.")
         inferred = list(infer_facts(lambda: zip(table["text"], table["answer"])))
         table["fact"] = table["fact"].where(~unnamed, inferred)
 
@@ -64,13 +52,14 @@ def _of_store(dataset: xr.Dataset) -> pd.DataFrame:
     places = places.sort_values(["prompt", "position"]).drop_duplicates("prompt", keep=keep).reset_index()
     prompts = places["prompt"].to_numpy()
 
-    def column(name: str) -> list[str | None]:
-        found = find_column(tuple(tables.own), (name,))
+    def column(*names: str) -> list[str | None]:
+        found = find_column(tuple(tables.own), names)
         values = tables.column(prompts, found).to_pylist() if found else [None] * len(prompts)
         return [None if value is None else str(value) for value in values]
 
     spoken = tables.tokens(prompts, ["generated_ids", "generated_text"])
-    table = pd.DataFrame({name: column(name) for name in ("text", "answer", "relation", "fact")}, dtype=object)
+    table = pd.DataFrame({name: column(name) for name in ("text", "answer", "relation")}, dtype=object)
+    table["fact"] = pd.Series(column(*FACT_COLUMNS), dtype=object)
     table = table.assign(row=places["row"], said=spoken["generated_text"].to_pylist())
     table["cut_off"] = spoken["generated_ids"].combine_chunks().value_lengths().to_numpy() == generated
     table = table.dropna(subset="answer")

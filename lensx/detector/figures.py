@@ -1,7 +1,6 @@
 """Draws the table of any study of detectors."""
 
 import os
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lensx.analyses.figures import COLOURS, NotebookFigure, drawable, save, styled
+from lensx.analyses.results import model_and_lens
 from lensx.errors import LensxError
 
 MOST_LINES = 200
@@ -22,7 +22,7 @@ def plot_detector(table: pd.DataFrame, out: str | os.PathLike | None = None) -> 
     with styled():
         figure = NotebookFigure(layout="constrained")
         (_comparison if "auroc" in table else _layers if "layer" in table else _reliability)(figure, table)
-        figure.suptitle(drawable(f"{PurePosixPath(table['model'].iloc[0]).name}, {table['lens'].iloc[0]} lens"))
+        figure.suptitle(drawable(model_and_lens(table.iloc[0])))
         entries = {label: mark for axes in figure.axes for mark, label in zip(*axes.get_legend_handles_labels())}
         title = "With 95% intervals over facts"
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=3, title=title, title_fontsize=7)

@@ -1,6 +1,8 @@
 """Labels a model's answer by its first word."""
 
-from lensx.prompts.answers import first_word, word_spans, words
+import re
+
+from lensx.prompts.answers import first_word, words
 
 RIGHT, FILLER, WRONG_FACT = KINDS = ("right", "filler", "wrong fact")
 
@@ -18,13 +20,20 @@ or should so still than then very was were when where while why would yet"""
 FILLERS = {"", *f"{_ARTICLES} {_DETERMINERS} {_PRONOUNS} {_PREPOSITIONS} {_OTHER_FUNCTION_WORDS}".split()}
 
 
+def _plain_numbers(text: str) -> str:
+    """1,000 and 1000.0 are 1000, but 1.5 is not 15."""
+    return re.sub(r"(?<=\d)\.(?=\d)", "point", re.sub(r"(?<=\d)(\.0+\b|,(?=\d{3}\b))", "", text))
+
+
 def kind_of(said: str, answer: str, cut_off: bool) -> str | None:
     """One of KINDS, or None where the first word cannot tell. `cut_off`: the model would have said more."""
+    said, answer = _plain_numbers(said), _plain_numbers(answer)
     ours, theirs = first_word(said), words(answer)
     if not theirs:
         return None
     if ours == theirs[0]:  # "the" says nothing yet of The Hague
         return None if ours in _ARTICLES.split() and len(theirs) > 1 else RIGHT
-    if cut_off and ours and theirs[0].startswith(ours) and said[word_spans(said)[0][1] :] in ("", "-", "'", "’", "."):
+    unfinished = cut_off and words(said) == [ours] and (said[-1].isalnum() or said[-1] in "-'’.")
+    if unfinished and theirs[0].startswith(ours):
         return None
     return FILLER if ours in FILLERS else WRONG_FACT

@@ -1,9 +1,9 @@
-"""The inner states of chosen rows. They pass from the stores to a scratch folder once, and are read from there."""
+"""The inner states of chosen rows. They pass from the stores to scratch files once, and are read from there."""
 
 import math
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from lensx.console import progress
+from lensx.console import human_bytes, log, progress
 from lensx.store.reader import require_array
 
 Batch = Mapping[str, Tensor]  # by the store's names for them
 BLOCK_BYTES = 64 * 2**20
+NOTABLE_BYTES = 2 * 10**9
 
 
 class InnerStates:
@@ -26,26 +27,35 @@ class InnerStates:
         self, datasets: Sequence[xr.Dataset], rows: pd.DataFrame, names: Sequence[str], k: int, device: torch.device
     ) -> None:
         self.names, self.device = list(names), device
-        self._scratch = tempfile.TemporaryDirectory(prefix="lensx-")
         rows = rows.sort_values(["store", "row"])
         self._index = rows.index
-        arrays = [{name: require_array(dataset, name) for name in names} for dataset in datasets]
-        arrays = [{name: a.isel(k=slice(k), missing_dims="ignore") for name, a in own.items()} for own in arrays]
-        self.shapes = {name: array.shape[1:] for name, array in arrays[0].items()}
-        self._dtypes = {name: array.dtype for name, array in arrays[0].items()}
-        done = 0
-        with progress(len(rows), "rows read") as show:
-            for number, own in enumerate(arrays):
+        sources = {number: _chosen(datasets[number], names, k) for number in rows["store"].unique()}
+        first = next(iter(sources.values()))
+        self.shapes = {name: first[name].shape[1:] for name in names}
+        self._dtypes = {name: first[name].dtype for name in names}
+        # They have no names, so they go however the process ends.
+        self._files = {name: tempfile.TemporaryFile() for name in names}  # noqa: SIM115
+        for file in self._files.values():
+            weakref.finalize(self, file.close)
+        if (size := len(rows) * self._row_bytes(names)) > NOTABLE_BYTES:
+            log.info(f"Copying {human_bytes(size)} of inner states to {tempfile.gettempdir()}; TMPDIR moves that.")
+        with progress(len(rows), "rows") as show:
+            for number, source in sources.items():
                 for block in self.blocks(rows[rows["store"] == number], names, 2**16):
-                    wanted = block["row"].to_numpy()
-                    near = xr.Dataset(own).isel(row=slice(wanted[0], wanted[-1] + 1))
-                    for name, values in near.isel(row=wanted - wanted[0]).compute().items():
-                        with open(Path(self._scratch.name, str(name)), "ab") as file:
-                            file.write(np.ascontiguousarray(values).data)
-                    show(done := done + len(block))
+                    self._append(source, block["row"].to_numpy())
+                    show(self._index.get_loc(block.index[-1]) + 1)
+
+    def _append(self, source: xr.Dataset, wanted: np.ndarray) -> None:
+        near = source.isel(row=slice(wanted[0], wanted[-1] + 1))
+        for name, values in near.isel(row=wanted - wanted[0]).compute().items():
+            self._files[str(name)].write(np.ascontiguousarray(values).data)
+            self._files[str(name)].flush()
+
+    def _row_bytes(self, names: Sequence[str]) -> int:
+        return sum(4 * math.prod(self.shapes[name]) for name in names)
 
     def blocks(self, rows: pd.DataFrame, names: Sequence[str], most: int = 64) -> Iterator[pd.DataFrame]:
-        step = min(max(BLOCK_BYTES // sum(4 * math.prod(self.shapes[name]) for name in names), 1), most)
+        step = min(max(BLOCK_BYTES // self._row_bytes(names), 1), most)
         return (rows.iloc[start : start + step] for start in range(0, len(rows), step))
 
     def read(self, rows: pd.DataFrame, names: Sequence[str], *within: Any) -> Batch:
@@ -54,9 +64,13 @@ class InnerStates:
         for name in names:
             shape = (len(self._index), *self.shapes[name])
             # Mapped anew each time, so that the pages which were read do not stay in this process.
-            mapped = np.memmap(Path(self._scratch.name, name), self._dtypes[name], "r", shape=shape)
+            mapped = np.memmap(self._files[name], self._dtypes[name], "r", shape=shape)
             batch[name] = torch.from_numpy(np.asarray(mapped[places, *within])).to(self.device)
         return batch
+
+
+def _chosen(dataset: xr.Dataset, names: Sequence[str], k: int) -> xr.Dataset:
+    return xr.Dataset({name: require_array(dataset, name) for name in names}).isel(k=slice(k), missing_dims="ignore")
 
 
 def moments(batches: Iterable[Batch]) -> dict[str, tuple[Tensor, Tensor]]:

@@ -10,7 +10,7 @@ import xarray as xr
 
 from lensx.console import log
 from lensx.detector.detector import OWNER, Detector, is_taken, load_detector, refuse_other
-from lensx.detector.examples import open_stores, read_examples, store_name
+from lensx.detector.examples import read_examples
 from lensx.detector.factoscope import FEATURES, SUPPORT
 from lensx.detector.fitting import METHODS, Fitted, adapted, fit
 from lensx.detector.labels import KINDS, RIGHT
@@ -33,6 +33,7 @@ from lensx.detector.states import InnerStates
 from lensx.devices import choose_device
 from lensx.errors import LensxError
 from lensx.store.plan import digest
+from lensx.store.reader import open_stores, store_name
 
 
 def train_detector(

@@ -11,9 +11,10 @@ from lensx.engine.attention import Cache
 from lensx.engine.forward import States
 from lensx.engine.packing import Batch, Span
 from lensx.engine.runner import Runner
-from lensx.kernels.probabilities import block_rows, logits_of
+from lensx.kernels.probabilities import logits_of
 from lensx.kernels.readout import read_layers
 from lensx.kernels.transfer import upload
+from lensx.kernels.twin import block_rows
 
 
 def predict(runner: Runner, states: Tensor) -> Tensor:

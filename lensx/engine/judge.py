@@ -14,7 +14,7 @@ from lensx.engine.model import Model, load
 from lensx.errors import LensxError
 from lensx.prompts.answers import states_answer, word_spans
 from lensx.prompts.writing import write_records
-from lensx.store.reader import open_store
+from lensx.store.reader import open_stores
 from lensx.store.tables import Tables
 
 # The judge chooses among options, so there is no free text to parse. The examples are model-written.
@@ -40,9 +40,9 @@ MOST_WORDS = 8
 CHUNK = 8192
 
 
-def judge(store: str | os.PathLike | None, model: Any, out: str | os.PathLike, **loading: Any) -> int:
+def judge(store: Any, model: Any, out: str | os.PathLike, **loading: Any) -> int:
     """Writes a model-labelled `fact` for each wrong answer of a store: its words, or "". Returns how many."""
-    tables = Tables.of(dataset := open_store(store))
+    tables = Tables.of(dataset := open_stores(store)[0])
     if not dataset.attrs["generate"] or "answer" not in tables.own:
         raise LensxError("Judging needs prompts with answers. Extract with --positions generated --generate 6.")
     return write_records(_judged(tables, load(model, **loading)), out)

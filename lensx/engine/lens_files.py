@@ -1,4 +1,4 @@
-"""Finds a lens in the cache, on disk or on the hub, and reads it without running anything in it."""
+"""A lens's files: found in the cache, on disk or on the hub, read without running anything in them, and written."""
 
 import json
 import os
@@ -14,9 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lensx.engine.lens import IN_MEMORY, PUBLISHED, Lens
+from lensx.engine.lens import IN_MEMORY, PUBLISHED, Lens, unembed_hash
 from lensx.engine.model import Model, as_model
 from lensx.errors import LensxError, first_line
+from lensx.paths import replacing
 from lensx.store.plan import digest
 
 CONFIG, PARAMETERS = "config.json", "params.pt"
@@ -112,3 +113,22 @@ def _jacobian(state: dict[str, Any], source: str) -> Lens:
     return Lens(
         "jacobian", source, {}, {i + 1: (by_block[i].float() - torch.eye(state["d_model"]), None) for i in blocks}
     )
+
+
+def write_lens(folder: Path, model: Model, translators: Tensor) -> None:
+    parts = {"weight": translators[..., :-1], "bias": translators[..., -1]}
+    state = {
+        f"{i}.{name}": part[i].to("cpu", copy=True).contiguous()
+        for i in range(len(translators))
+        for name, part in parts.items()
+    }
+    with replacing(folder / PARAMETERS) as file:
+        torch.save(state, file)
+    config: dict[str, Any] = {
+        "base_model_name_or_path": model.name,
+        "base_model_revision": model.revision,
+        "bias": True,
+    }
+    config |= {"d_model": model.anatomy.hidden, "num_hidden_layers": len(translators), "lens_type": "linear_tuned_lens"}
+    with replacing(folder / CONFIG) as file:  # last, as it marks the lens as whole
+        file.write_text(json.dumps(config | {"unembed_hash": unembed_hash(model)}))

@@ -7,12 +7,7 @@ from torch import Tensor
 from lensx.kernels.head import Head, Translators
 from lensx.kernels.linear import linear
 from lensx.kernels.transfer import upload
-from lensx.kernels.twin import BLOCK_LOGITS, translate
-
-
-def block_rows(head: Head) -> int:
-    """On a GPU, a block must be larger to keep the tensor cores busy: 256 MiB of logits."""
-    return max(BLOCK_LOGITS * (8 if head.weight.is_cuda else 1) // len(head.bias) // 16, 2) * 16
+from lensx.kernels.twin import block_rows, translate
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

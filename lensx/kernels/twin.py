@@ -13,6 +13,11 @@ BLOCK_LOGITS = 5_000_000
 PARTS = 3  # in which a block is reduced
 
 
+def block_rows(head: Head) -> int:
+    """On a GPU, a block must be larger to keep the tensor cores busy: 256 MiB of logits."""
+    return max(BLOCK_LOGITS * (8 if head.weight.is_cuda else 1) // len(head.bias) // 16, 2) * 16
+
+
 def translate(states: Tensor, translators: Translators | None) -> Tensor:
     """[layers, rows, hidden] to the same in float32."""
     if translators is None:
@@ -24,7 +29,7 @@ class TorchReader:
     def __init__(self, head: Head) -> None:
         self.head = head
         self.weight = prepack(head.weight.float())
-        self.block_rows = max(BLOCK_LOGITS // len(head.bias) // 16, 2) * 16
+        self.block_rows = block_rows(head)
 
     def chunk_rows(self, k: int) -> int:
         return 32 * self.block_rows
@@ -32,18 +37,15 @@ class TorchReader:
     def normalise(self, states: Tensor, translators: Translators | None) -> Tensor:
         return self.head.normalise(translate(states, translators)).flatten(0, 1)
 
-    def logits(self, states: Tensor) -> Tensor:
-        """Normalised [rows, width] to [rows, vocab]. Callers keep to `block_rows` rows."""
-        return self.head.cap(linear(states, self.weight, self.head.bias))
-
     def read(self, states: Tensor, targets: Tensor, k: int) -> Reading:
         blocks = zip(states.split(self.block_rows), targets.split(self.block_rows))
         readings = [reading for block, wanted in blocks for reading in self._read_block(block, wanted, k)]
         return Reading(*map(torch.cat, zip(*readings)))
 
     def _read_block(self, states: Tensor, targets: Tensor, k: int) -> list[Reading]:
-        parts = zip(self.logits(states).tensor_split(PARTS), targets.tensor_split(PARTS))
-        return [_reduce(logits, wanted, k) for logits, wanted in parts if len(wanted)]
+        logits = self.head.cap(linear(states, self.weight, self.head.bias))
+        parts = zip(logits.tensor_split(PARTS), targets.tensor_split(PARTS))
+        return [_reduce(part, wanted, k) for part, wanted in parts if len(wanted)]
 
 
 def _reduce(logits: Tensor, targets: Tensor, k: int) -> Reading:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from lensx.prompts.answers import first_word, words
 
+FACT_COLUMNS = ("fact_id", "fact")  # where records do say
 Pairs = Iterable[tuple[str, str]]  # of a prompt and its answer
 
 

@@ -6,15 +6,20 @@ from typing import Any
 from lensx.errors import LensxError
 from lensx.prompts.choices import fill, template_fields
 from lensx.prompts.files import File, Paths, find_files
-from lensx.prompts.paraphrases import infer_facts
+from lensx.prompts.paraphrases import FACT_COLUMNS, infer_facts
 from lensx.prompts.records import Prompts, Record
 from lensx.prompts.tables import as_text, cell, read_rows
 
 
 def templates(
-    files: Paths, templates: str | Sequence[str] = (), *, answer_column: str = "answer", relation: str | None = None
+    files: Paths,
+    templates: str | Sequence[str] = (),
+    *,
+    answer_column: str = "answer",
+    relation: str | None = None,
+    text_column: str | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """A prompt for each row and template, such as "The capital of {country} is". A row's prompts share a `fact`.
+    """A prompt for each row and template, such as "The capital of {country} is". A row's share a `fact_id`.
 
     With no templates, the files' records are prompts with answers already, and their facts are worked out.
     The `relation` is the one given, else the record's own, else the file's name.
@@ -23,7 +28,7 @@ def templates(
     if not patterns:
         if answer_column != "answer":
             raise LensxError("--answer-column goes with --template. Ready prompts have a column named answer.")
-        return _ready(found, relation)
+        return _ready(Prompts(found, text_column, fix="For a table of facts, give --template."), relation)
     for template in patterns:
         if not (fields := [name.casefold() for name in template_fields(template)]):
             raise LensxError(f"The template {template!r} names no column. Write one as {{column}}.")
@@ -45,16 +50,17 @@ def _filled(file: File, patterns: list[str], answer_column: str, relation: str |
         fact = f"{named}: {', '.join(values[name] for name in fields)}"
         for template in patterns:
             text = fill(template, row, file, line).rstrip(" ")  # a space that nobody sees would be the last token
-            yield {"text": text, "answer": values[answer_column], "relation": named, "fact": fact}
+            yield {"text": text, "answer": values[answer_column], "relation": named, "fact_id": fact}
 
 
-def _ready(files: list[File], relation: str | None) -> Iterator[dict[str, Any]]:
-    prompts = Prompts(files, fix="For a table of facts, give --template.")
+def _ready(prompts: Prompts, relation: str | None) -> Iterator[dict[str, Any]]:
     for record, fact in zip(prompts, infer_facts(lambda: map(_pair, prompts))):
-        own = {name: cell(record.fields, name) for name in ("relation", "fact")}
-        others = {name: value for name, value in record.fields.items() if name.casefold() not in own}
-        named = relation or own["relation"] or (record.file and record.file.stem)
-        yield others | {"relation": as_text(named), "fact": fact if own["fact"] is None else as_text(own["fact"])}
+        others = {
+            name: value for name, value in record.fields.items() if name.casefold() not in ("relation", "fact_id")
+        }
+        named = relation or cell(record.fields, "relation") or (record.file and record.file.stem)
+        own = cell(record.fields, *FACT_COLUMNS)
+        yield others | {"relation": as_text(named), "fact_id": as_text(fact if own is None else own)}
 
 
 def _pair(record: Record) -> tuple[str, str]:

@@ -12,7 +12,7 @@ import xarray as xr
 from lensx.console import progress
 from lensx.errors import LensxError
 from lensx.paths import replacing
-from lensx.store.reader import open_store, require_array
+from lensx.store.reader import open_stores, require_array
 from lensx.store.schema import ARRAYS, SMALLEST_UNIT
 from lensx.store.tables import Tables
 
@@ -25,7 +25,7 @@ def export(store: Any, out: str | os.PathLike, arrays: str | Sequence[str] = DEF
 
     A further dimension, such as k, becomes a list. `mlp` of block i is on layer i's line, and null on the last.
     """
-    dataset = store if isinstance(store, xr.Dataset) else open_store(store)
+    [dataset] = open_stores(store)
     names = [name.strip() for name in arrays.split(",")] if isinstance(arrays, str) else list(arrays)
     by_row = [name for name, array in ARRAYS.items() if array.dims[0] == "row"]
     for name in names:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import dask.array as da
@@ -71,6 +71,16 @@ def open_store(store: str | os.PathLike | None = None, *, partial: bool = False)
         attributes["partial"] = done
         log.info(f"{folder} is not finished: reading {done}.")
     return xr.Dataset(variables, {"layer": np.arange(plan.sizes["layer"], dtype=np.int32)}, attributes)
+
+
+def open_stores(stores: Any) -> list[xr.Dataset]:
+    """Of one store or several, as paths or datasets. With none, the newest under runs/."""
+    listed = [stores] if stores is None or isinstance(stores, str | os.PathLike | xr.Dataset) else list(stores)
+    return [store if isinstance(store, xr.Dataset) else open_store(store) for store in listed or [None]]
+
+
+def store_name(dataset: xr.Dataset) -> str:
+    return PurePosixPath(dataset.attrs.get("store", "")).name
 
 
 def require_array(dataset: xr.Dataset, name: str) -> xr.DataArray:

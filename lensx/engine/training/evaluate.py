@@ -17,8 +17,9 @@ from lensx.engine.probe import not_finite
 from lensx.engine.training.passages import sample_passages
 from lensx.errors import LensxError
 from lensx.kernels.head import Head, Translators
-from lensx.kernels.probabilities import block_rows, logits_of, normalise_layer
+from lensx.kernels.probabilities import logits_of, normalise_layer
 from lensx.kernels.transfer import upload
+from lensx.kernels.twin import block_rows
 
 DEFAULT_TOKENS = {"cpu": 4096, "cuda": 65536}
 

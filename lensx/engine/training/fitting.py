@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lensx.kernels.head import Head
 from lensx.kernels.linear import linear, prepack
-from lensx.kernels.probabilities import block_rows, logits_of, matmul
+from lensx.kernels.probabilities import logits_of, matmul
+from lensx.kernels.twin import block_rows
 
 RIDGE = 1e-4
 DAMPING = 3.0  # of the gradients' covariance, in median variances

@@ -19,8 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lensx.console import log, progress
-from lensx.engine.lens import unembed_hash
-from lensx.engine.lens_files import CONFIG, PARAMETERS, cache_folder
+from lensx.engine.lens_files import CONFIG, cache_folder, write_lens
 from lensx.engine.memory import token_budget
 from lensx.engine.model import Model, as_model
 from lensx.engine.packing import Span
@@ -178,25 +177,6 @@ def _restore(checkpoint: Path, fit: Fit) -> int:
     log.info(f"Resuming from {checkpoint}")
     with safe_open(checkpoint, "pt") as file:
         return int(file.metadata()["done"])
-
-
-def write_lens(folder: Path, model: Model, translators: Tensor) -> None:
-    parts = {"weight": translators[..., :-1], "bias": translators[..., -1]}
-    state = {
-        f"{i}.{name}": part[i].to("cpu", copy=True).contiguous()
-        for i in range(len(translators))
-        for name, part in parts.items()
-    }
-    with replacing(folder / PARAMETERS) as file:
-        torch.save(state, file)
-    config: dict[str, Any] = {
-        "base_model_name_or_path": model.name,
-        "base_model_revision": model.revision,
-        "bias": True,
-    }
-    config |= {"d_model": model.anatomy.hidden, "num_hidden_layers": len(translators), "lens_type": "linear_tuned_lens"}
-    with replacing(folder / CONFIG) as file:  # last, as it marks the lens as whole
-        file.write_text(json.dumps(config | {"unembed_hash": unembed_hash(model)}))
 
 
 if __name__ == "__main__":
