@@ -15,7 +15,7 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/python.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/python.md", "docs/detector.md"])
 def test_examples_run(name, capsys):
     real_model("openai-community/gpt2")
     shutil.copytree(ROOT / "examples", "examples")

@@ -93,7 +93,8 @@ def evaluate(format_: str, plot: str | None, **given: Any) -> None:
 def _print_comparison(table: Any) -> None:
     """Of single relations, only the first method's lines, unless there are no others."""
     overall = table["relation"] == "all"
-    shown = table[overall | (table["method"] == table["method"].iloc[0]) | (not overall.any())]
+    detailed = (table["method"] == table["method"].iloc[0]) & (table["relation"].nunique() > 2)
+    shown = table[overall | detailed | (not overall.any())]
     keys = [name for name in ("study", "relation", "method") if name in table]
     for mix, part in shown.sort_values("relation", key=lambda x: x != "all", kind="stable").groupby(
         "against", sort=False

@@ -10,7 +10,7 @@ from lensx.detector.factoscope import Factoscope, fit_factoscope
 from lensx.detector.metrics import calibrate
 from lensx.detector.probe import fit_probe
 from lensx.detector.scorer import Calibration, Scorer
-from lensx.detector.splitting import ALL_WRONG, MIXES, VALIDATION, balanced_sample, side_of
+from lensx.detector.splitting import ALL_WRONG, FEWEST, MIXES, VALIDATION, balanced_sample, side_of
 from lensx.detector.states import InnerStates
 
 Fit = Callable[..., tuple[Any, pd.DataFrame]]  # gives a scorer, and the rows that are left to calibrate it on
@@ -23,12 +23,14 @@ class Fitted(NamedTuple):
 
 
 def calibrations(rows: pd.DataFrame, scores: Any, threshold_is_zero: bool = False) -> Calibration:
-    """Of validation rows and their scores. A mix that has none of them borrows the first one's line."""
+    """Of validation rows and their scores. A mix that has too few of them borrows the first one's line."""
     lines: Calibration = {}
     for mix in MIXES:
         own, right = rows[mix].to_numpy(), rows["right"].to_numpy()
         fixed = threshold_is_zero and mix == ALL_WRONG
-        lines[mix] = calibrate(scores[own], right[own], fixed) if own.any() else lines[ALL_WRONG]
+        lines[mix] = (
+            calibrate(scores[own], right[own], fixed) if own.sum() >= 2 * FEWEST or not lines else lines[ALL_WRONG]
+        )
     return lines
 
 

@@ -41,7 +41,7 @@ def measure(probability: np.ndarray, rows: pd.DataFrame) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name, value in values.items():
         mean, low, high = clustered_mean(value, rows["group"].to_numpy(), name in ("accuracy", "auroc")).tolist()
-        figures |= {name: mean, f"{name}_low": float(np.maximum(low, 0)), f"{name}_high": high}
+        figures |= {name: mean, f"{name}_low": float(np.clip(low, 0, 1)), f"{name}_high": float(np.clip(high, 0, 1))}
     return figures | {"n": len(rows), "right": int(right.sum()), "facts": rows["group"].nunique()}
 
 
