@@ -19,6 +19,7 @@ from lensx.detector.memory import recall_sides
 from lensx.detector.metrics import probability_of
 from lensx.detector.splitting import draw_mixes, side_of, split
 from lensx.prompts.answers import first_word, word_spans
+from lensx.questioning import QUESTION
 
 WORDS = sorted({word for text in TEXTS for word in text.split() if word.isalpha()})
 ENDINGS = ["of", "by", "is", "the", "in"]
@@ -71,6 +72,10 @@ def network(store, home):
     return home / "network"
 
 
+def held_out(examples):
+    return draw_mixes(examples.query("side == 'test'"), 0)
+
+
 def overall(table, method, against="all wrong"):
     return table.set_index(["method", "against", "relation"]).loc[method, against, "all"]
 
@@ -87,6 +92,37 @@ def test_both_methods_learn_the_rule_beside_every_baseline(store, probe, network
     assert overall(table, "one layer").auroc > 0.85 and overall(table, "SAPLMA").auroc > 0.85
     assert Path("methods.png").stat().st_size > 10_000
     assert f"{overall(table, 'probe').auroc:.3f} (" in run(*arguments, "--no-baselines")
+
+
+def test_the_baselines_are_what_they_say(store, probe, llama, tokenizer, monkeypatch):
+    area = pytest.importorskip("sklearn.metrics").roc_auc_score
+    monkeypatch.setattr(baselines, "LAYERS_TRIED", 1)
+    table, examples = lensx.evaluate_detector(probe, store), split(read_examples([store]), 0)
+    examples["token"] = store.top_id.values[examples.row, -1, 0]
+    training, test = side_of(draw_mixes(examples, 0), "train"), side_of(held_out(examples), "test")
+
+    def last_logprobs(texts):
+        return np.stack([whole[-1, -1] for whole in reference(llama, tokenizer(list(texts)).input_ids)])
+
+    said = [
+        " ".join(f"{text}{' ' * (not more[0].isspace())}{more}".split()) for text, more in zip(test.text, test.said)
+    ]
+    yes, no = last_logprobs(map(QUESTION.format, said))[:, tokenizer.convert_tokens_to_ids(["ĠYes", "ĠNo"])].T
+    rates = training.groupby("token").right.agg(lambda right: (right.sum() + 0.5) / (len(right) + 1))
+    for method, scores in [
+        ("output probability", last_logprobs(test.text).max(1)),
+        ("asking the model", yes - no),
+        ("token only", test.token.map(rates).fillna(0.5)),
+    ]:  # validation rows decide which way round a score counts
+        assert abs(overall(table, method).auroc - 0.5) == pytest.approx(abs(area(test.right, scores) - 0.5), abs=2e-3)
+    samples = np.array([[" paris.", " Paris is", " Rome", ""], [" a", " b", " c", " d"]])
+    assert baselines._agreement(pd.DataFrame({"said": [" Paris, of", " e"]}), samples).tolist() == [0.5, 0]
+
+
+def test_the_probe_makes_do_with_lens_readings(store):
+    bare = store.drop_vars(["mlp", "top_similarity"]).isel(k=slice(1))
+    detector = lensx.train_detector(bare, "d")
+    assert overall(lensx.evaluate_detector(detector, store, baselines=False), "probe").auroc > 0.85
 
 
 def test_labels_at_random_score_at_chance(model):
@@ -196,7 +232,7 @@ def test_studies_by_layer(store, probe, network, monkeypatch):
     assert set(parts.layer[parts.method == "factoscope"]) == {1, 2, 3} and parts.value.notna().all()
 
     means = lensx.evaluate_detector(probe, store, study="states")
-    rows = side_of(draw_mixes(split(read_examples([store]), 0).query("side == 'test'"), 0), "test").query("right")
+    rows = side_of(held_out(split(read_examples([store]), 0)), "test").query("right")
     sure = means.query("kind == 'right' and feature == \"best token's probability\"")
     np.testing.assert_allclose(sure.value, np.exp(store.top_logprob.values[rows.row, 1:, 0]).mean(0), rtol=1e-4)
     bins = lensx.evaluate_detector(probe, store, study="calibration")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,20 +49,17 @@ class Detector:
                 )
 
     def save(self, out: str | os.PathLike) -> None:
-        """Into a new or empty folder, which gets both files or neither."""
+        """Into a new or empty folder."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.scorer.state_dict().items()}
         weights = safetensors.save(tensors | {f"seen.{name}": torch.tensor(x) for name, x in self.seen.items()})
         record = {"format": FORMAT, **self.request, "features": self.scorer.arrays, "settings": self.scorer.settings}
         record |= {"calibration": self.calibration, "training": self.training}
         record["sha256"] = hashlib.sha256(weights).hexdigest()
-        files = {WEIGHTS: weights, RECORD: json.dumps(record | {"digest": digest(record)}, indent=1).encode()}
-        folder = Path(out).resolve()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.parent) as scratch:
-            for name, content in files.items():
-                with replacing(Path(scratch, "new", name)) as path:
-                    path.write_bytes(content)
-            os.replace(Path(scratch, "new"), folder)
+        if is_taken(out, self.request):  # by another process, while this one trained
+            return
+        with replacing(Path(out, WEIGHTS)) as weights_file, replacing(Path(out, RECORD)) as record_file:
+            weights_file.write_bytes(weights)
+            record_file.write_text(json.dumps(record | {"digest": digest(record)}, indent=1))
 
 
 def refuse_other(ours: Mapping[str, Any], theirs: Mapping[str, Any], us: str, them: str) -> None:
@@ -100,7 +96,7 @@ def is_taken(out: str | os.PathLike, request: Mapping[str, Any]) -> bool:
         if load_detector(folder).request != request:
             raise LensxError(f"{out} holds a detector of other stores or options. Choose another --out.")
         return True
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(".")):
+    if folder.is_file() or any(not file.name.startswith(PARTIAL) for file in folder.glob("*")):
         raise LensxError(f"{out} is in use, and is not a detector. Give a new folder as --out.")
     return False
 

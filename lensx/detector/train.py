@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -80,6 +81,7 @@ def train_detector(
     sizes = {side: len(side_of(drawn, side)) for side in SHARES}
     log.info("Balanced, and split by fact: {:,} rows to train, {:,} to validate, {:,} to test.".format(*sizes.values()))
 
+    Path(out).mkdir(parents=True, exist_ok=True)  # now, so that a path that cannot be made costs no training
     needed = pd.concat([side_of(drawn, TRAIN), side_of(drawn, VALIDATION, *MIXES)])
     states = InnerStates(datasets, needed, arrays_for(method, datasets), request["k"], choose_device(device))
     fitted = fit(METHODS[method], states, needed, seed, **options)

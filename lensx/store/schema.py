@@ -83,7 +83,10 @@ ARRAYS = {
     "residual": Array(("row", "layer", "hidden"), "float32", "the layer's state", "--save residual"),
     "mlp": Array(("row", "block", "neuron"), "float32", "input of the down projection", "--save mlp"),
     "top_similarity": Array(
-        ("row", "layer", "k"), "float32", "cosine with the previous layer's token", "--generate N --save mlp"
+        ("row", "layer", "k"),
+        "float32",
+        "cosine with the previous layer's token",
+        "--generate N --save mlp, to a new --out",
     ),
     "probability_moments": Array(
         ("unit", "moment", "layer", "vocab"), "float32", "sums of y, y*y and y*n", "--save mean-probability"
