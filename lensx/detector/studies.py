@@ -96,13 +96,11 @@ def ablate(
     relations = _relations(trial.balanced, hold_out) if hold_out else ["all"]
     states = trial.states(trial.balanced, list(FEATURES.values()))
     epochs = epochs or trial.detector.request["options"].get("epochs", EPOCHS)
-    return [
-        record
-        for relation in relations
-        for record in named(
-            _ablated(trial, states, studies, relation if hold_out else None, rows, epochs), relation=relation
-        )
-    ]
+    records = []
+    for relation in relations:
+        held_out = relation if hold_out else None
+        records += named(_ablated(trial, states, studies, held_out, rows, epochs), relation=relation)
+    return records
 
 
 def _ablated(
@@ -112,9 +110,6 @@ def _ablated(
 
     @functools.cache
     def trained(**changes: Any) -> Fitted:
-        log.info(
-            f"Training the network with {changes or 'no change'}" + (f", without {held_out}." if held_out else ".")
-        )
         with quiet():
             return fit(fit_factoscope, states, capped(known, most), trial.seed, epochs=epochs, **changes)
 
@@ -122,14 +117,18 @@ def _ablated(
     records = []
     for study in studies:
         for name, changes in _variants(study, trial.k):
+            log.info(f"Measuring the network with {name}" + (f", without {held_out}." if held_out else "."))
             records += named(results(**changes), study=study, method=name)
         if study == "support":
-            fitted = trained()
-            network: Any = copy.deepcopy(fitted.scorer)
-            pool = side_of(known, VALIDATION)
-            for size, some in {len(x := balanced_sample(pool, size)): x for size in SUPPORT_SIZES}.items():
-                network.forget_support()
-                network.take_support(states, some)
-                results_of_size = tested(Fitted(network, fitted.calibration), states, test)
-                records += named(results_of_size, study=study, method=f"{size} support rows")
+            records += named(_support_sizes(trained(), states, side_of(known, VALIDATION), test), study=study)
+    return records
+
+
+def _support_sizes(fitted: Fitted, states: InnerStates, pool: pd.DataFrame, test: pd.DataFrame) -> Records:
+    network: Any = copy.deepcopy(fitted.scorer)
+    records = []
+    for size in sorted({min(size, len(pool)) for size in SUPPORT_SIZES}):
+        network.forget_support()
+        network.take_support(states, balanced_sample(pool, size))
+        records += named(tested(Fitted(network, fitted.calibration), states, test), method=f"{size} support rows")
     return records

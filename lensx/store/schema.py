@@ -85,7 +85,7 @@ ARRAYS = {
     "top_similarity": Array(
         ("row", "layer", "k"),
         "float32",
-        "cosine with the previous layer's token",
+        "cosine with the token a layer before",
         "--generate N --save mlp, to a new --out",
     ),
     "probability_moments": Array(
