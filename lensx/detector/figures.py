@@ -69,7 +69,7 @@ def _layers(figure: Figure, table: pd.DataFrame) -> None:
     figure.set_size_inches(2.5 * across + 0.5, 2.3 * len(parts) + 0.9)
     grid = figure.subplots(len(parts), across, squeeze=False, sharey="row" if "method" in table else False)
     for row, (method, part) in zip(grid, parts):
-        for axes, (feature, panel) in zip(row, part.groupby("feature", sort=False)):
+        for axes, (feature, panel) in zip(row, part.groupby("feature")):
             for kind, some in panel.groupby("kind"):
                 _line(axes, some["layer"], some, KIND_COLOURS[str(kind)], str(kind))
             axes.set(title=feature, xlabel="Layer")
