@@ -221,7 +221,7 @@ def test_ablations(store, probe):
     table = lensx.evaluate_detector(probe, store, study="ablations", rows=16, epochs=1)
     table = table[table.against == "all wrong"].set_index("method")
     assert table.groupby("study", sort=False).size().to_dict() == {"features": 4, "top-k": 5, "support": 2, "layers": 5}
-    assert table.brier[["+ probabilities", "k = 10", "ResNets and GRU"]].nunique() == 1  # the same network
+    assert table.brier[["and probabilities", "k = 10", "ResNets and GRU"]].nunique() == 1  # the same network
     assert table.brier.nunique() > 12
 
 

@@ -80,7 +80,7 @@ def _variants(study: str, k: int) -> Iterator[tuple[str, dict[str, Any]]]:
     names = tuple(FEATURES)
     if study == "features":
         for count, name in enumerate(names, 1):
-            yield "+ " * (count > 1) + name, {"features": names[:count]} if count < len(names) else {}
+            yield "and " * (count > 1) + name, {"features": names[:count]} if count < len(names) else {}
     if study == "top-k":
         yield from ((f"k = {size}", {"k": size}) for size in range(2, k, 2))
         yield f"k = {k}", {}
