@@ -11,7 +11,7 @@ import lensx
 from lensx.console import progress
 from lensx.detector.detector import Detector, load_detector, refuse_other
 from lensx.detector.metrics import probability_of
-from lensx.detector.splitting import NATURAL
+from lensx.detector.splitting import MIXES, NATURAL
 from lensx.errors import LensxError
 from lensx.prompts.answers import word_spans
 from lensx.prompts.records import Prompts, Record, in_chunks
@@ -95,8 +95,8 @@ def _probabilities(detector: Detector, states: dict[str, torch.Tensor]) -> list[
         return []
     scorer = detector.scorer
     blocks = zip(*(states[name].split(SCORED_AT_ONCE) for name in scorer.arrays))
-    scores = torch.cat([scorer(scorer.inputs(dict(zip(scorer.arrays, block)))) for block in blocks])
-    return probability_of(scores.cpu().numpy(), detector.calibration[NATURAL]).tolist()
+    scores = torch.cat([scorer.by_mix(scorer.inputs(dict(zip(scorer.arrays, block)))) for block in blocks])
+    return probability_of(scores[:, MIXES.index(NATURAL)].cpu().numpy(), detector.calibration[NATURAL]).tolist()
 
 
 def _lines(number: int, record: Record, said: str, chances: Iterator[float]) -> list[dict[str, Any]]:

@@ -119,6 +119,22 @@ def test_the_baselines_are_what_they_say(store, probe, llama, tokenizer, monkeyp
     assert baselines._agreement(pd.DataFrame({"said": [" Paris, of", " e"]}), samples).tolist() == [0.5, 0]
 
 
+def test_natural_probabilities_know_where_the_model_is_rarely_right(model):
+    """Balanced, both relations would look like even chances."""
+    rng = random.Random(0)
+    texts = [f"{number} {ending}" for number in range(400) for ending in ("of", "by")]
+    said = lensx.column(lensx.extract(model, texts, **OPTIONS), "generated_text").values
+    records = [
+        {"text": text, "relation": text[-2:], "fact_id": text, "answer": first_word(more) or "qqq"}
+        | ({"answer": "qqq"} if rng.random() > {"of": 0.7, "by": 0.1}[text[-2:]] else {})
+        for text, more in zip(texts, said)
+    ]
+    detector = lensx.train_detector(lensx.extract(model, records, **OPTIONS), "d")
+    words = lensx.check(detector, [f"{n} {e}" for n in range(400, 450) for e in ("of", "by")], model=model, generate=1)
+    means = words.groupby(words.text.str[-2:]).probability.mean()
+    assert means["by"] < 0.25 and means["of"] > 0.5
+
+
 def test_the_probe_makes_do_with_lens_readings(store):
     bare = store.drop_vars(["mlp", "top_similarity"]).isel(k=slice(1))
     detector = lensx.train_detector(bare, "d")
@@ -171,7 +187,7 @@ def test_check_scores_each_word_as_a_store_would(name, request, model, llama, to
     starts = [0] + [next(i for i in range(10) if len(tokenizer.decode(tokens[: i + 1])) > at) for at in words.start[1:]]
     batch = {name: torch.tensor(steps[name].values[starts], device=model.device) for name in detector.scorer.arrays}
     with torch.no_grad():
-        scores = detector.scorer(detector.scorer.inputs(batch)).cpu().numpy()
+        scores = detector.scorer.by_mix(detector.scorer.inputs(batch))[:, -1].cpu().numpy()
     np.testing.assert_allclose(words.probability, probability_of(scores, detector.calibration["natural"]), atol=0.02)
 
 

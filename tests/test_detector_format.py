@@ -38,7 +38,7 @@ def scores(released):
     batch = {name: 9 * torch.tensor(made_up(name, (5, *shape))) for name, shape in shapes.items()}
     scorer = lensx.load_detector(".").scorer
     with torch.no_grad():
-        return scorer(scorer.inputs(batch | {"rank": torch.arange(1, 21).view(5, 4)})).tolist()
+        return scorer.by_mix(scorer.inputs(batch | {"rank": torch.arange(1, 21).view(5, 4)})).tolist()
 
 
 @pytest.mark.parametrize("method", ["probe", "factoscope"])

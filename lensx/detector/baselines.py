@@ -14,7 +14,7 @@ from lensx.console import log
 from lensx.detector.fitting import Fit, calibrations, fit
 from lensx.detector.metrics import merit
 from lensx.detector.scorer import Best, Scorer, labels_of, seeded, shuffled_batches
-from lensx.detector.splitting import TEST, TRAIN, VALIDATION, capped, side_of
+from lensx.detector.splitting import MIXES, TEST, TRAIN, VALIDATION, capped, side_of
 from lensx.detector.states import Batch, InnerStates, moments
 from lensx.detector.trial import BALANCED, Records, Trial, figures, named, tested
 from lensx.prompts.answers import first_word
@@ -115,8 +115,8 @@ def baselines(trial: Trial, witness: Witness) -> Records:
     ]:
         log.info(f"Measuring the {name} baseline.")
         validation, test = side_of(some, VALIDATION, *BALANCED), side_of(some, TEST, *BALANCED)
-        lines = calibrations(validation, score(validation))
-        records += named(figures(test, score(test), lines, BALANCED, True), method=name)
+        fitting, testing = (np.tile(score(part)[:, None], len(MIXES)) for part in (validation, test))
+        records += named(figures(test, testing, calibrations(validation, fitting), BALANCED, True), method=name)
     return records
 
 

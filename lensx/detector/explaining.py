@@ -9,11 +9,11 @@ from torch import Tensor
 from lensx.analyses.intervals import clustered_mean
 from lensx.detector.detector import Detector
 from lensx.detector.factoscope import FEATURES, paper_features
-from lensx.detector.metrics import bin_of, probability_of
+from lensx.detector.metrics import bin_of
 from lensx.detector.scorer import Scorer
 from lensx.detector.splitting import MIXES, TEST, TRAIN, side_of
 from lensx.detector.states import Batch, InnerStates
-from lensx.detector.trial import Records, Trial, named
+from lensx.detector.trial import Records, Trial, named, with_probability
 
 STEPS = 32
 ATTRIBUTED_ROWS = 32  # of each kind of answer
@@ -86,10 +86,10 @@ def _by_layer(states: InnerStates, rows: pd.DataFrame, measure: Callable[[pd.Dat
 def reliability(trial: Trial, detector: Detector) -> Records:
     """For each tenth of the range of probabilities, the share of test rows that are right."""
     rows = trial.test
-    scores = detector.scorer.score(trial.states(rows, detector.scorer.arrays), rows)
+    scores = detector.scorer.scores(trial.states(rows, detector.scorer.arrays), rows)
     records = []
     for mix in MIXES:
-        own = rows.assign(probability=probability_of(scores, detector.calibration[mix]))[rows[mix]]
+        own = with_probability(rows, scores, detector.calibration, mix)
         for _, some in own.groupby(bin_of(own["probability"].to_numpy())):
             estimates = clustered_mean(some["right"].to_numpy(), some["group"].to_numpy(), True).tolist()
             cell = {"probability": some["probability"].mean(), **dict(zip(("value", "low", "high"), estimates))}

@@ -23,20 +23,20 @@ class Fitted(NamedTuple):
 
 
 def calibrations(rows: pd.DataFrame, scores: Any, threshold_is_zero: bool = False) -> Calibration:
-    """Of validation rows and their scores. A mix that has too few of them borrows the first one's line."""
+    """Of validation rows and their [rows, mixes] scores. A mix with too few rows borrows the first one's line."""
     lines: Calibration = {}
-    for mix in MIXES:
+    for mix, column in zip(MIXES, scores.T):
         own, right = rows[mix].to_numpy(), rows["right"].to_numpy()
         fixed = threshold_is_zero and mix == ALL_WRONG
         lines[mix] = (
-            calibrate(scores[own], right[own], fixed) if own.sum() >= 2 * FEWEST or not lines else lines[ALL_WRONG]
+            calibrate(column[own], right[own], fixed) if own.sum() >= 2 * FEWEST or not lines else lines[ALL_WRONG]
         )
     return lines
 
 
 def calibrated(scorer: Scorer, states: InnerStates, rows: pd.DataFrame) -> Fitted:
     rows = side_of(rows, VALIDATION, *MIXES)
-    return Fitted(scorer, calibrations(rows, scorer.score(states, rows), scorer.threshold_is_zero))
+    return Fitted(scorer, calibrations(rows, scorer.scores(states, rows), scorer.threshold_is_zero))
 
 
 def fit(method: Fit, states: InnerStates, rows: pd.DataFrame, seed: int, **options: Any) -> Fitted:

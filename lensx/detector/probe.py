@@ -1,5 +1,6 @@
 """The default detector: small networks on every layer's lens readings and the main directions of its activations."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import xarray as xr
 from torch import Tensor, nn
 
 from lensx.detector.scorer import Scorer, labels_of, seeded
-from lensx.detector.splitting import TRAIN, side_of
+from lensx.detector.splitting import MIXES, NATURAL, TRAIN, side_of
 from lensx.detector.states import Batch, InnerStates, moments
 
 ALWAYS, IF_SAVED = ["rank", "logprob", "entropy", "top_logprob"], ["top_similarity", "mlp"]
@@ -51,6 +52,8 @@ class Probe(Scorer):
             nn.Sequential(nn.Linear(width, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, 1))
             for _ in range(MEMBERS)
         )
+        # Balanced rows hide that the model is nearly always wrong in some relations. These learn that too.
+        self.natural = copy.deepcopy(self.members)
 
     def inputs(self, batch: Batch) -> dict[str, Tensor]:
         found = _features({name: batch[name] for name in self.arrays}, self.settings["k"])
@@ -70,8 +73,15 @@ class Probe(Scorer):
         )
 
     def forward(self, inputs: Batch) -> Tensor:
+        return _vote(self.members, self.summary(inputs))
+
+    def by_mix(self, inputs: Batch) -> Tensor:
         summary = self.summary(inputs)
-        return torch.cat([member(summary) for member in self.members], 1).mean(1)
+        return torch.stack([_vote(self.natural if mix == NATURAL else self.members, summary) for mix in MIXES], 1)
+
+
+def _vote(members: nn.ModuleList, summary: Tensor) -> Tensor:
+    return torch.cat([member(summary) for member in members], 1).mean(1)
 
 
 def fit_probe(
@@ -88,7 +98,9 @@ def fit_probe(
             probe.get_buffer(f"{name}_scale").copy_(torch.where(deviation > 1e-6, 1 / (deviation + floor), 0))
         if "activations" in scales:
             _find_directions(probe, states, sample)
-        _train(probe, probe.over(states, training, probe.summary), labels_of(training, states.device).float())
+        for members, own in [(probe.members, training), (probe.natural, side_of(rows, TRAIN, NATURAL))]:
+            if len(own):  # the studies have no natural mix
+                _train(members, probe.over(states, own, probe.summary), labels_of(own, states.device).float())
     return probe.eval(), rows
 
 
@@ -106,12 +118,12 @@ def _find_directions(probe: Probe, states: InnerStates, rows: pd.DataFrame) -> N
     probe.directions = probe.directions @ (turn * (variances**-0.25 / variances.sqrt().mean().sqrt())[:, None])
 
 
-def _train(probe: Probe, summaries: Tensor, right: Tensor) -> None:
+def _train(members: nn.ModuleList, summaries: Tensor, right: Tensor) -> None:
     steps = max(EPOCHS * len(right) // BATCH, FEWEST_STEPS)
-    optimiser = torch.optim.AdamW(probe.parameters(), LEARNING_RATE, weight_decay=DECAY, fused=True)
+    optimiser = torch.optim.AdamW(members.parameters(), LEARNING_RATE, weight_decay=DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, steps)
     for _ in range(steps):
-        for member in probe.members:
+        for member in members:
             some = torch.randint(len(right), (BATCH,), device=right.device)
             thinned = summaries[some] * (torch.rand_like(summaries[some]) > DROPOUT) / (1 - DROPOUT)
             nn.functional.binary_cross_entropy_with_logits(member(thinned)[:, 0], right[some]).backward()

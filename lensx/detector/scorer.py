@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from lensx.detector.splitting import MIXES
 from lensx.detector.states import Batch, InnerStates
 
 Calibration = dict[str, list[float]]  # by mix: the slope and intercept that turn a score into log-odds
@@ -25,11 +26,18 @@ class Scorer(nn.Module):
         """Each kind of inner state as `forward` takes it: [rows, layers, ...], ending with the last layer."""
         raise NotImplementedError
 
+    def by_mix(self, inputs: Batch) -> Tensor:
+        """[rows, mixes]. Most methods have one score for all."""
+        return self(inputs)[:, None].expand(-1, len(MIXES))
+
     def read(self, states: InnerStates, rows: pd.DataFrame) -> dict[str, Tensor]:
         return self.inputs(states.read(rows, self.arrays, *self.within))
 
     def score(self, states: InnerStates, rows: pd.DataFrame) -> np.ndarray:
         return self.over(states, rows, self).cpu().numpy()
+
+    def scores(self, states: InnerStates, rows: pd.DataFrame) -> np.ndarray:
+        return self.over(states, rows, self.by_mix).cpu().numpy()
 
     @torch.no_grad()
     def over(self, states: InnerStates, rows: pd.DataFrame, function: Callable[..., Tensor]) -> Tensor:

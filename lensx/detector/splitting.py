@@ -9,7 +9,8 @@ from lensx.errors import LensxError
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SHARES = {TRAIN: 0.65, VALIDATION: 0.15, TEST: 0.2}
 
-# The first two have as many wrong rows as right ones in each relation. The last is a uniform sample.
+# The first two have as many wrong rows as right ones in each relation. The last is a uniform sample: on
+# the training side, of each class apart, as right rows may be rare.
 ALL_WRONG, WRONG_FACTS, NATURAL = MIXES = ("all wrong", "wrong facts", "natural")
 MOST_NATURAL = 3000  # rows of a side
 FEWEST = 4  # right rows of a side, and as many wrong ones
@@ -40,8 +41,8 @@ def draw_mixes(examples: pd.DataFrame, seed: int) -> pd.DataFrame:
     pairs = np.minimum(right, fillers + facts)
     rows[ALL_WRONG] = first(pairs, np.minimum(facts, np.maximum((pairs + 1) // 2, pairs - fillers)))
     rows[WRONG_FACTS] = first(np.minimum(right, facts), np.minimum(right, facts))
-    rows[NATURAL] = (rows.groupby("side").cumcount() < MOST_NATURAL) & (rows["side"] != TRAIN)
     rows["right"] = rows["kind"] == RIGHT
+    rows[NATURAL] = rows.groupby(["side", rows["right"] & (rows["side"] == TRAIN)]).cumcount() < MOST_NATURAL
     return rows[rows[list(MIXES)].any(axis=1)]
 
 
@@ -61,7 +62,7 @@ def capped(rows: pd.DataFrame, most: int | None, validation: int | None = None) 
         return rows
     rows = rows.copy()
     for side, size in [(TRAIN, most), (VALIDATION, validation or max(most // 2, 200))]:
-        for mix in (ALL_WRONG, WRONG_FACTS):
+        for mix in MIXES if side == TRAIN else (ALL_WRONG, WRONG_FACTS):
             own = side_of(rows, side, mix)
             rows.loc[own.index.difference(balanced_sample(own, size).index), mix] = False
     return rows[rows[list(MIXES)].any(axis=1)]

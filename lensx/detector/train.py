@@ -18,8 +18,10 @@ from lensx.detector.labels import KINDS, RIGHT
 from lensx.detector.memory import recall_sides, remember
 from lensx.detector.probe import probe_arrays
 from lensx.detector.splitting import (
+    ALL_WRONG,
     FEWEST,
     MIXES,
+    NATURAL,
     SHARES,
     TEST,
     TRAIN,
@@ -82,7 +84,8 @@ def train_detector(
     log.info("Balanced, and split by fact: {:,} rows to train, {:,} to validate, {:,} to test.".format(*sizes.values()))
 
     Path(out).mkdir(parents=True, exist_ok=True)  # now, so that a path that cannot be made costs no training
-    needed = pd.concat([side_of(drawn, TRAIN), side_of(drawn, VALIDATION, *MIXES)])
+    trained_on = [ALL_WRONG, NATURAL] if method == "probe" else [ALL_WRONG]
+    needed = pd.concat([side_of(drawn, TRAIN, *trained_on), side_of(drawn, VALIDATION, *MIXES)])
     states = InnerStates(datasets, needed, arrays_for(method, datasets), request["k"], choose_device(device))
     fitted = fit(METHODS[method], states, needed, seed, **options)
     training = {"answers": counts, "rows": sizes, "seconds": round(time.monotonic() - began, 1)}

@@ -84,13 +84,18 @@ def _reopened(store: dict[str, str]) -> xr.Dataset:
     return dataset
 
 
+def with_probability(rows: pd.DataFrame, scores: np.ndarray, calibration: Calibration, mix: str) -> pd.DataFrame:
+    """Those of the mix, given the [rows, mixes] scores of all."""
+    return rows.assign(probability=probability_of(scores[:, MIXES.index(mix)], calibration[mix]))[rows[mix]]
+
+
 def figures(
     rows: pd.DataFrame, scores: np.ndarray, calibration: Calibration, mixes: Sequence[str], by_relation: bool
 ) -> Records:
     """Of test rows and their scores: a record per mix, and with `by_relation` per relation too."""
     records = []
     for mix in mixes:
-        own = rows.assign(probability=probability_of(scores, calibration[mix]))[rows[mix]]
+        own = with_probability(rows, scores, calibration, mix)
         for relation, some in [("all", own), *(own.groupby("relation") if by_relation else ())]:
             records.append({"against": mix, "relation": relation, **measure(some["probability"].to_numpy(), some)})
     return records
@@ -100,7 +105,7 @@ def tested(
     fitted: Fitted, states: InnerStates, rows: pd.DataFrame, mixes: Sequence[str] = BALANCED, by_relation: bool = False
 ) -> Records:
     rows = side_of(rows, TEST, *mixes)
-    return figures(rows, fitted.scorer.score(states, rows), fitted.calibration, mixes, by_relation)
+    return figures(rows, fitted.scorer.scores(states, rows), fitted.calibration, mixes, by_relation)
 
 
 def named(records: Records, **names: Any) -> Records:
