@@ -125,7 +125,8 @@ def _train(members: nn.ModuleList, summaries: Tensor, right: Tensor) -> None:
     for _ in range(steps):
         for member in members:
             some = torch.randint(len(right), (BATCH,), device=right.device)
-            thinned = summaries[some] * (torch.rand_like(summaries[some]) > DROPOUT) / (1 - DROPOUT)
+            thinned = summaries.index_select(0, some)
+            thinned.mul_(torch.rand_like(thinned).gt_(DROPOUT)).div_(1 - DROPOUT)
             nn.functional.binary_cross_entropy_with_logits(member(thinned)[:, 0], right[some]).backward()
         optimiser.step()
         optimiser.zero_grad()
