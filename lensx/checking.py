@@ -15,6 +15,7 @@ from lensx.detector.splitting import MIXES, NATURAL
 from lensx.errors import LensxError
 from lensx.prompts.answers import word_spans
 from lensx.prompts.records import Prompts, Record, in_chunks
+from lensx.prompts.tables import as_text
 
 if TYPE_CHECKING:
     from lensx.engine.model import Model
@@ -80,13 +81,20 @@ def check(
                 for member, said in zip(speech.members.tolist(), speech.said):
                     lines += _lines(done + member, chunk[member], said, chances)
             show(done := done + len(chunk))
-    return pd.DataFrame(sorted(lines, key=lambda line: line["prompt"])).astype({"start": "Int64"})
+    table = pd.DataFrame(sorted(lines, key=lambda line: line["prompt"]), dtype=object)  # or ids could become floats
+    return table.astype({"prompt": int, "start": "Int64", "probability": float})
 
 
 def _chunks(records: Prompts) -> Iterator[list[Record]]:
-    """Without answers and options, which could change how a prompt's end is tokenised."""
-    bare = (r._replace(fields={k: v for k, v in r.fields.items() if k in ("text", "id")}) for r in records)
-    return in_chunks(bare, CHUNK, lambda record: len(record.text))
+    return in_chunks(map(_bare, records), CHUNK, lambda record: len(record.text))
+
+
+def _bare(record: Record) -> Record:
+    """Only its text and id. In training, a closing space became part of the answer, so here it goes too."""
+    fields: dict[str, Any] = {"text": record.text.rstrip(" ")}
+    if (name := record.fields.get("id")) is not None:
+        fields["id"] = name if isinstance(name, int) else as_text(name)
+    return record._replace(fields=fields)
 
 
 @torch.no_grad()

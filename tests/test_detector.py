@@ -200,6 +200,8 @@ def test_check_from_the_command_line(probe, model):
     ]
     alone = lensx.check(probe, texts[3], model=model)
     np.testing.assert_allclose(table.probability[table.prompt == 3], alone.probability, atol=1e-3)
+    spaced = lensx.check(probe, [{"text": f"{texts[3]} ", "id": 2**60 + 1}, texts[0]], model=model).query("prompt == 0")
+    assert spaced.word.tolist() == alone.word.tolist() and spaced.id[0] == 2**60 + 1
     marked = run("check", probe, texts[3], "--dtype", "float32")
     assert marked.startswith("\\x1b[2J[bold]") and f"[{alone.probability[0]:.2f}]" in marked
     assert "--prompts p.jsonl" in run("check", probe, "p.jsonl", fails=True)
