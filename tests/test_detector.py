@@ -68,7 +68,7 @@ def probe(store, home):
 
 @pytest.fixture(scope="module")
 def network(store, home):
-    lensx.train_detector(store, home / "network", method="factoscope", epochs=6, support=16)
+    lensx.train_detector(store, home / "network", method="factoscope", epochs=16, support=16)
     return home / "network"
 
 

@@ -23,7 +23,7 @@ def test_examples_run(name, capsys):
     printed = [run(*shlex.split(command)[1:]) for command in commands if command.startswith("lensx ")]
     for code in blocks(ROOT / name, "python"):
         exec(code, {})
-    assert "layer" in "".join(printed) + capsys.readouterr().out
+    assert ("AUROC" if "detector" in name else "layer") in "".join(printed) + capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,5 +35,5 @@ def test_what_a_page_names_exists(page):
         command, words = main, typed.split()
         while isinstance(command, click.Group) and words and words[0] in command.commands:
             command = command.commands[words.pop(0)]
-        known = {flag for option in command.params for flag in option.opts}
+        known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= known, typed
