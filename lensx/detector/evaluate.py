@@ -49,9 +49,7 @@ def run_study(
         records = [record for name, one in by_name.items() for record in named(each[study](trial, one), method=name)]
         records += baselines(trial, witness) if witness and study == "methods" else []
     owner = trial.detector.request["owner"]
-    table = pd.DataFrame(records).assign(model=owner["model"], lens=owner["lens"])
-    table.attrs["study"] = study
-    return table
+    return pd.DataFrame(records).assign(model=owner["model"], lens=owner["lens"])
 
 
 def _measured(trial: Trial, detector: Detector) -> Records:

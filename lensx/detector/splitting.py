@@ -51,9 +51,9 @@ def side_of(rows: pd.DataFrame, side: str, *mixes: str) -> pd.DataFrame:
     return rows[(rows["side"] == side) & rows[list(mixes or [ALL_WRONG])].any(axis=1)]
 
 
-def balanced_sample(rows: pd.DataFrame, most: int | None) -> pd.DataFrame:
+def balanced_sample(rows: pd.DataFrame, most: int) -> pd.DataFrame:
     """At most `most` of shuffled rows, half of them right."""
-    return rows if most is None else rows[rows.groupby("right").cumcount() < most // 2]
+    return rows[rows.groupby("right").cumcount() < most // 2]
 
 
 def capped(rows: pd.DataFrame, most: int | None, validation: int | None = None) -> pd.DataFrame:

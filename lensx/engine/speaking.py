@@ -69,8 +69,8 @@ class Speaker:
                 raise not_finite(runner.dtype)
             states = reading._asdict() | {"rank": reading.rank[..., 0], "logprob": reading.logprob[..., 0]}
             states["top_similarity"] = top_similarity(runner, reading.top_id)
-            saved = {"residual": residual, "mlp": neurons}
-            states |= {name: x.transpose(0, 1).float() for name, x in saved.items() if x is not None}
+            if neurons is not None:
+                states["mlp"] = neurons.transpose(0, 1).float()
             return Speech(batch.members, list(said), states)
 
         return (result for _, result in self._batcher(mlp).run(spans, speech))
